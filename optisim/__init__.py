@@ -1,0 +1,9 @@
+"""A differentiable simulator for neural networks that compute with incoherent light."""
+
+from optisim.data import load_dataset
+from optisim.errors import OptisimError
+from optisim.experiments.metasurface import MetasurfaceConfig
+from optisim.run import Run, load_run
+from optisim.training import train
+
+__all__ = ["MetasurfaceConfig", "OptisimError", "Run", "load_dataset", "load_run", "train"]

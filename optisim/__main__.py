@@ -1,0 +1,5 @@
+import sys
+
+from optisim.cli import main
+
+sys.exit(main())

@@ -1,0 +1,156 @@
+"""The `optisim` command: parses arguments and prints."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from optisim.console import say
+from optisim.errors import OptisimError, unknown
+from optisim.experiments import RECIPES
+from optisim.experiments.recipe import Config, Metrics
+from optisim.reproduce import STUDIES, reproduce
+from optisim.run import load_run
+from optisim.runs.folder import RunFolder
+from optisim.settings import read_toml
+from optisim.training import default_folder, train
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, with the nearest flag."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise OptisimError(f"{message} (see {self.prog} --help)")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        namespace, extra = super().parse_known_args(args, namespace)
+        for flag in (word.partition("=")[0] for word in extra if word.startswith("--")):
+            raise unknown("option", flag, self._option_string_actions)
+        return namespace, extra
+
+
+def _add_settings(parser: argparse.ArgumentParser, config_type: type[Config]) -> None:
+    group, quick = parser.add_argument_group("settings (the quick preset's value in brackets)"), config_type.preset()
+    for field in dataclasses.fields(config_type):
+        kind: Any = field.type
+        options: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+        if kind is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(kind) is Literal:
+            options = {"type": type(get_args(kind)[0]), "metavar": "|".join(map(str, get_args(kind)))}
+        elif get_origin(kind) is tuple:
+            options = {"type": get_args(kind)[0], "nargs": "*", "metavar": "N"}
+        help = f"{field.metadata['help']} [{getattr(quick, field.name)}]".replace("%", "%%")
+        group.add_argument("--" + field.name.replace("_", "-"), default=argparse.SUPPRESS, help=help, **options)
+
+
+def _settings_given(args: argparse.Namespace, config_type: type[Config]) -> dict[str, Any]:
+    return {f.name: getattr(args, f.name) for f in dataclasses.fields(config_type) if hasattr(args, f.name)}
+
+
+def _print_metrics(metrics: Metrics) -> None:
+    for name, value in metrics.items():
+        if name not in ("format_version", "versions") and not isinstance(value, list | dict):
+            shown = f"{value:.2%}" if name.endswith("accuracy") else f"{value:.6g}" if type(value) is float else value
+            print(f"{name.replace('_', ' ')}: {shown}")
+
+
+def _train(args: argparse.Namespace) -> None:
+    config_type = RECIPES[args.system].config_type
+    settings = read_toml(args.config) if args.config else {}
+    folder = RunFolder(args.out or default_folder(args.system, latest=args.resume))
+    if args.resume and folder.started and not args.preset:
+        settings = folder.config() | settings
+    config = config_type.preset(args.preset or "quick", **settings | _settings_given(args, config_type))
+    run = train(config, args.out, resume=args.resume, overwrite=args.overwrite)
+    _print_metrics(run.metrics)
+    print(f"run folder: {run.path}")
+
+
+def _evaluate(args: argparse.Namespace) -> None:
+    metrics = load_run(args.run).evaluate(args.data)
+    if args.json:
+        print(json.dumps(metrics))
+    else:
+        _print_metrics(metrics)
+
+
+def _predict(args: argparse.Namespace) -> None:
+    for path, name in zip(args.images, load_run(args.run).predict(args.images), strict=True):
+        print(f"{path}\t{name}")
+
+
+def _export(args: argparse.Namespace) -> None:
+    load_run(args.run).export(args.to, overwrite=args.overwrite)
+    say(f"wrote {args.to}")
+
+
+def _reproduce(args: argparse.Namespace) -> None:
+    overrides = {name: getattr(args, name) for name in ("epochs", "seed") if getattr(args, name) is not None}
+    print(reproduce(args.name, args.out, data=args.data, only=args.only, overrides=overrides).table())
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="optisim", description="Simulate and train neural networks made of incoherent light.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: Callable[[argparse.Namespace], None], help: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=help, description=help)
+        sub.set_defaults(action=action)
+        return sub
+
+    def on_run(name: str, action: Callable[[argparse.Namespace], None], help: str) -> argparse.ArgumentParser:
+        sub = command(name, action, help)
+        sub.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+        return sub
+
+    systems = command("train", _train, "train a device").add_subparsers(dest="system", required=True, metavar="SYSTEM")
+    for name, recipe in RECIPES.items():
+        summary = recipe.config_type.__doc__
+        sub = systems.add_parser(name, help=summary, description=summary)
+        sub.add_argument("--preset", metavar="|".join(recipe.config_type.presets), help="where settings start [quick]")
+        sub.add_argument("--config", type=Path, metavar="FILE.toml", help="overrides the preset; flags override both")
+        sub.add_argument("--out", type=Path, metavar="RUN", help=f"the run folder [runs/{name}, numbered if taken]")
+        sub.add_argument("--resume", action="store_true", help="continue the run, if there is one")
+        sub.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+        _add_settings(sub, recipe.config_type)
+
+    sub = on_run("evaluate", _evaluate, "test a run again")
+    sub.add_argument("--data", metavar="SOURCE", help="test on this instead of the run's own data")
+    sub.add_argument("--json", action="store_true", help="print one JSON object with the keys of metrics.json")
+
+    sub = on_run("predict", _predict, "print each image's path, a tab and its class")
+    sub.add_argument("images", nargs="+", metavar="IMAGE")
+
+    sub = on_run("export", _export, "write the trained hardware to a file")
+    sub.add_argument("--to", type=Path, required=True, metavar="FILE.npz")
+    sub.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
+
+    sub = command("reproduce", _reproduce, "measure a paper's results and print ours beside them")
+    sub.add_argument("name", metavar="|".join(STUDIES))
+    listed: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    sub.add_argument("--data", metavar="[NAME=]SOURCE", help="data sets to use [download them all]", **listed)
+    sub.add_argument("--only", metavar="PART", help="run only these parts", **listed)
+    sub.add_argument("--out", type=Path, metavar="FOLDER", help="for runs and plots [runs/reproduce-NAME]")
+    sub.add_argument("--epochs", type=int, metavar="N", help="shorten every training, for a first look")
+    sub.add_argument("--seed", type=int, metavar="N", help="seed every training with this")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = build_parser().parse_args(argv)
+        args.action(args)
+    except (OptisimError, OSError, MemoryError) as error:
+        print("error:", *str(error).split(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        say("stopped; training continues with --resume")
+        return 130
+    return 0

@@ -1,0 +1,56 @@
+"""Decoding pictures, and bringing them to a device's size and colours."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from optisim.errors import OptisimError, reading
+
+# Pillow also opens formats such as EPS, by running another program on them.
+FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM")
+SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pgm", ".ppm"}
+
+
+def full_scale(peak: float) -> float:
+    """What stands for full intensity among numbers that do not say: 1, 255 or 65,535, else the peak."""
+    return next((scale for scale in (1.0, 255.0, 65535.0) if peak <= scale), float(peak))
+
+
+def open_image(path: str | Path) -> Image.Image:
+    return Image.open(path, formats=FORMATS)
+
+
+def read_image(path: str | Path) -> np.ndarray:
+    """A picture's intensities in [0, 1], upright, of shape (height, width, 1 or 3). Transparency is dark."""
+    with reading(path), open_image(path) as file:
+        image = ImageOps.exif_transpose(file)
+        if image.mode.startswith(("I", "F")):
+            grey = np.asarray(image, np.float32)[..., None]
+            if not (np.isfinite(grey).all() and grey.min() >= 0):
+                raise OptisimError(f"{path} holds NaN or negative intensities")
+            return grey / np.float32(65535 if image.mode.startswith("I;16") else full_scale(grey.max()))
+        rgba = np.asarray(image.convert("RGBA"), np.float32) / np.float32(255)
+    light = rgba[..., :3] * rgba[..., 3:]
+    if not light.any() and np.ptp(rgba[..., 3]) > 0:
+        raise OptisimError(f"{path} is black on transparent, and so emits no light: save it on a background")
+    return light if np.ptp(light, axis=2).any() else light[..., :1]
+
+
+def fit_images(images: np.ndarray, shape: tuple[int, int, int], scale: float = 1.0) -> np.ndarray:
+    """A stack of (height, width, 1 or 3) images divided by `scale`, as float32 of the given shape."""
+    images = images.astype(np.float32) / np.float32(scale)
+    if images.shape[3] > shape[2]:
+        red, green, blue = np.split(images, 3, axis=3)
+        # Rec. 601 luma, arranged so that a grey pixel keeps its exact value.
+        images = green + np.float32(0.299) * (red - green) + np.float32(0.114) * (blue - green)
+    if images.shape[1:3] != shape[:2]:
+        images = np.stack([np.stack([_resized(c, shape) for c in np.moveaxis(i, 2, 0)], axis=2) for i in images])
+    return np.repeat(images, 3, axis=3) if images.shape[3] < shape[2] else images
+
+
+def _resized(channel: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
+    # Averaging over each new pixel's area is what a coarser source would do with the same light.
+    shrinking = channel.shape[0] >= shape[0] and channel.shape[1] >= shape[1]
+    method = Image.Resampling.BOX if shrinking else Image.Resampling.BILINEAR
+    return np.asarray(Image.fromarray(channel).resize((shape[1], shape[0]), method))

@@ -1,0 +1,40 @@
+"""The error that users see, and the checks that several parts share."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import psutil
+
+
+class OptisimError(ValueError):
+    """Bad input or a failed run. The message names the cause; the command line prints it alone."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> OptisimError:
+    """An error for a name that is not among the known ones, with the nearest of them."""
+    known = list(known)
+    nearest = difflib.get_close_matches(name.lower(), known, n=1)
+    hint = f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(known)}"
+    return OptisimError(f"unknown {kind} '{name}': {hint}")
+
+
+@contextmanager
+def reading(source: object) -> Iterator[None]:
+    """Report whatever a decoder raises for a damaged file as an error that names the file."""
+    try:
+        yield
+    except OptisimError:
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise OptisimError(f"cannot read {source}: {cause}") from error
+
+
+def require_memory(needed_bytes: float, what: str, remedy: str) -> None:
+    available = psutil.virtual_memory().available
+    if needed_bytes > available:
+        raise OptisimError(
+            f"{what} needs about {needed_bytes / 1e9:,.1f} GB of memory and {available / 1e9:,.1f} GB "
+            f"is free: {remedy}"
+        )

@@ -1,0 +1,99 @@
+"""What a system supplies so that every command works on it."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+from jaxtyping import PyTree
+from matplotlib.figure import Figure
+
+from optisim.data import Dataset, DataSpec, Split, load_dataset
+from optisim.data.sources import SAMPLE, absolute_source, load_test_split
+from optisim.errors import OptisimError, unknown
+from optisim.learning.loop import Training
+from optisim.report.figures import confusion_matrix
+from optisim.runs.checkpoint import Checkpoints
+from optisim.settings import setting
+
+Metrics = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Training):
+    """Everything that decides a run's result."""
+
+    system: ClassVar[str]
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]]
+
+    data: str = setting(SAMPLE, "mnist-sample, mnist, fashion-mnist, cifar10, tfds:NAME, or a path")
+    image_side: int = setting(0, "resize images to this many pixels a side; 0 keeps their size", at_least=0)
+    validation_fraction: float = setting(0.1, "share of the training images held out", above=0, below=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "data", absolute_source(self.data))
+
+    @classmethod
+    def preset(cls, name: str = "quick", /, **changes: Any) -> Self:
+        """A named starting point, with any settings changed."""
+        if name not in cls.presets:
+            raise unknown("preset", name, cls.presets)
+        if (system := changes.pop("system", cls.system)) != cls.system:
+            raise OptisimError(f"these settings are for the system '{system}', not '{cls.system}'")
+        return cls().replace(**{**cls.presets[name], **changes})
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"system": self.system, **dataclasses.asdict(self)}
+
+
+C = TypeVar("C", bound=Config)
+
+
+class Recipe(ABC, Generic[C]):
+    """A system's device for one configuration and one kind of data. Making one checks that it can be built."""
+
+    config_type: ClassVar[type[Config]]
+
+    def __init__(self, config: C, spec: DataSpec) -> None:
+        self.config, self.spec = config, spec
+
+    @classmethod
+    def load_data(cls, config: C) -> Dataset:
+        return load_dataset(config.data, validation_fraction=config.validation_fraction, image_side=config.image_side)
+
+    def load_test_split(self, source: str | Path, fingerprint: str) -> Split:
+        return load_test_split(source, self.spec, fingerprint)
+
+    @abstractmethod
+    def train(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
+        """The trained parameters, as nested dicts of arrays, and any metrics that only training can give."""
+
+    @abstractmethod
+    def scores(self, params: PyTree, images: np.ndarray) -> np.ndarray:
+        """A score for each image and class; the highest wins."""
+
+    @abstractmethod
+    def figures(self, params: PyTree, data: Dataset) -> dict[str, Figure]:
+        """The system's own pictures, by file name without the suffix."""
+
+    @abstractmethod
+    def design(self, params: PyTree) -> dict[str, np.ndarray]:
+        """The trained hardware, as arrays that make sense without optisim."""
+
+    def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:
+        """What `metrics.json` says about these scores. Systems add to it."""
+        return {"test_accuracy": accuracy(scores, test.targets)}
+
+    def result_figures(self, test: Split, scores: np.ndarray) -> dict[str, Figure]:
+        return {"confusion_matrix": confusion_matrix(test.targets, scores.argmax(axis=1), self.spec.class_names)}
+
+    def validate(self, params: PyTree, split: Split) -> dict[str, float]:
+        return {"accuracy": accuracy(self.scores(params, split.inputs), split.targets)}
+
+
+def accuracy(scores: np.ndarray, labels: np.ndarray) -> float:
+    return float(np.mean(np.argmax(scores, axis=1) == labels))

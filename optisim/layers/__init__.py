@@ -1,0 +1,1 @@
+"""Thin Flax modules that hold parameters and call the physics."""

@@ -1,0 +1,1 @@
+"""Ways to train: the one loop, and the methods built on it."""

@@ -1,0 +1,41 @@
+"""Losses, augmentation and batched inference that the systems share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+
+def cross_entropy(logits: Float[Array, "batch classes"], labels: Int[Array, " batch"]) -> tuple[Array, Array]:
+    """The mean loss and the accuracy, as the loop wants them."""
+    loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    return loss, jnp.mean(logits.argmax(axis=-1) == labels)
+
+
+def random_shift(
+    key: PRNGKeyArray, images: Float[Array, "batch height width channels"], pixels: float
+) -> Float[Array, "batch height width channels"]:
+    """Move each image by up to `pixels` each way, interpolating, with darkness coming in at the edges."""
+    if not pixels:
+        return images
+
+    def weights(offset: Array, size: int) -> Array:
+        return jnp.maximum(0, 1 - jnp.abs(jnp.arange(size)[:, None] - jnp.arange(size) - offset[:, None, None]))
+
+    down, right = jax.random.uniform(key, (2, len(images)), minval=-pixels, maxval=pixels)
+    moved = jnp.einsum("byh,bhwc->bywc", weights(down, images.shape[1]), images)
+    return jnp.einsum("bxw,bywc->byxc", weights(right, images.shape[2]), moved)
+
+
+def in_batches(function: Callable[[Any], Any], inputs: np.ndarray, batch_size: int = 1000) -> np.ndarray:
+    """`function` over all inputs, in batches of one shape so that a jitted one compiles once."""
+    batch_size = -(-len(inputs) // -(-len(inputs) // batch_size))
+    outputs = []
+    for start in range(0, len(inputs), batch_size):
+        batch = np.take(inputs, np.arange(start, start + batch_size), axis=0, mode="clip")
+        outputs.append(np.asarray(function(batch)))
+    return np.concatenate(outputs)[: len(inputs)]

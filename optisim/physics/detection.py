@@ -1,0 +1,29 @@
+"""Turning detector readings into class scores, with no trained electronic weight."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from optisim.physics.numerics import safe_ratio
+
+
+def direct_scores(intensity: Float[ArrayLike, "*batch classes"]) -> Float[Array, "*batch classes"]:
+    """I / max(I). All zero in the dark."""
+    return safe_ratio(intensity, jnp.max(intensity, axis=-1, keepdims=True))
+
+
+def differential_scores(
+    plus: Float[ArrayLike, "*batch classes pairs"], minus: Float[ArrayLike, "*batch classes pairs"]
+) -> Float[Array, "*batch classes"]:
+    """(I⁺ − I⁻) / (I⁺ + I⁻), averaged over each class's pairs. All zero in the dark."""
+    return safe_ratio(jnp.subtract(plus, minus), jnp.add(plus, minus)).mean(axis=-1)
+
+
+def class_scores(
+    intensity: Float[Array, "*batch detectors"],
+    plus: Int[ArrayLike, "classes pairs"],
+    minus: Int[ArrayLike, "classes _"],
+) -> Float[Array, "*batch classes"]:
+    """Scores from the detectors that `plus` and `minus` list. With no `minus` columns, detection is direct."""
+    if jnp.size(minus) == 0:
+        return direct_scores(intensity[..., plus].sum(axis=-1))
+    return differential_scores(intensity[..., plus], intensity[..., minus])

@@ -1,0 +1,186 @@
+"""A metasurface between point sources and point detectors.
+
+For source s, aperture k and detector p, with κ = 2π/λ:
+
+    F[s, p] = Σ_k  exp(iκ r_sk) / r_sk · exp(iφ_k) · (H_out / r_kp²) exp(iκ r_kp)        T = |F|²
+
+The sum is taken backwards, from the few detectors to the many sources, which reciprocity allows.
+"""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Complex, Float
+
+from optisim.physics.mirror import MirrorSum, plan_mirror_sum
+from optisim.physics.numerics import einsum, power, pytree, safe_sqrt, static
+from optisim.physics.propagation import (
+    CHUNK_ENTRIES,
+    Propagator,
+    plan_dense,
+    plan_propagation,
+)
+from optisim.physics.waves import Wave
+
+# "incoherent": sources add as intensities and apertures as fields. "coherent": both add as fields.
+# "fully-incoherent": both add as intensities, so the phases have no effect.
+Coherence = Literal["incoherent", "coherent", "fully-incoherent"]
+Method = Literal["auto", "fft", "dense"]
+
+
+@pytree
+class PropagatedSum:
+    """The sum over apertures for any layout: modulate the detectors' fields, then propagate them."""
+
+    outgoing: Complex[Array, "detectors apertures"]
+    propagator: Propagator
+
+    def __call__(
+        self, cos: Float[Array, "surfaces apertures"], sin: Float[Array, "surfaces apertures"]
+    ) -> Complex[Array, "surfaces detectors sources"]:
+        fields = jax.lax.complex(cos, sin)[:, None] * self.outgoing
+        return self.propagator(fields.reshape(-1, cos.shape[-1])).reshape(*fields.shape[:2], -1)
+
+
+@pytree
+class Geometry:
+    """Everything about a metasurface but its phases. Pass it to jitted functions as an argument."""
+
+    aperture_sum: MirrorSum | PropagatedSum
+    apertures: int = static()
+    coherence: Coherence = static()
+
+
+@pytree
+class PlaneGeometry:
+    """Like `Geometry`, for many more points than there are sources: the sum then runs forwards."""
+
+    source: Float[Array, "sources 2 3"]
+    aperture: Float[Array, "apertures 2 3"]
+    propagator: Propagator
+    incoming: Wave = static()
+    coherence: Coherence = static()
+
+
+def _waves(wavelength_um: float, coherence: Coherence) -> tuple[Wave, Wave]:
+    if not wavelength_um > 0:
+        raise ValueError(f"wavelength_um must be positive, not {wavelength_um}")
+    incoming, outgoing = Wave(wavelength_um), Wave(wavelength_um, obliquity=1)
+    return (incoming.squared(), outgoing.squared()) if coherence == "fully-incoherent" else (incoming, outgoing)
+
+
+def _points(*arrays: ArrayLike) -> list[np.ndarray]:
+    points = [np.asarray(array, np.float64) for array in arrays]
+    if any(p.ndim != 2 or p.shape[1] != 3 or not p.size or not np.isfinite(p).all() for p in points):
+        raise ValueError("positions must be finite arrays of shape (points, 3)")
+    return points
+
+
+def plan_geometry(
+    source_um: ArrayLike,
+    aperture_um: ArrayLike,
+    detector_um: ArrayLike,
+    wavelength_um: float,
+    *,
+    coherence: Coherence = "incoherent",
+    method: Method = "auto",
+) -> Geometry:
+    """Set up the sum for any (x, y, z) positions. "auto" takes the fastest method that the layout allows.
+
+    "fft" skips the matrix-product form of the transform, and still sums densely off regular grids.
+    """
+    source, aperture, detector = _points(source_um, aperture_um, detector_um)
+    incoming, outgoing = _waves(wavelength_um, coherence)
+    fields = outgoing.table(detector, aperture)
+    mirror = plan_mirror_sum(source, aperture, incoming, fields) if method == "auto" else None
+    plan = plan_dense if method == "dense" else plan_propagation
+    aperture_sum = mirror or PropagatedSum(jnp.asarray(fields), plan(aperture, source, incoming))
+    return Geometry(aperture_sum, len(aperture), coherence)
+
+
+def _transmission(phase_rad: ArrayLike, coherence: Coherence) -> tuple[Array, Array]:
+    phase = jnp.asarray(phase_rad, float) * (coherence != "fully-incoherent")
+    cos, sin = jnp.cos(phase), jnp.sin(phase)
+    # Dividing by one keeps XLA from recomputing the cosines and sines once for every detector.
+    one = jax.lax.stop_gradient(cos**2 + sin**2)
+    return cos / one, sin / one
+
+
+def transfer_field(
+    geometry: Geometry, phase_rad: Float[ArrayLike, "*surfaces apertures"]
+) -> Complex[Array, "*surfaces sources detectors"]:
+    """F: the field at each detector from a unit source. In fully incoherent light, the intensity."""
+    cos, sin = _transmission(phase_rad, geometry.coherence)
+    if cos.shape[-1] != geometry.apertures:
+        raise ValueError(f"expected {geometry.apertures} phases to a surface, not {cos.shape[-1]}")
+    field = geometry.aperture_sum(cos.reshape(-1, geometry.apertures), sin.reshape(-1, geometry.apertures))
+    return field.swapaxes(1, 2).reshape(*cos.shape[:-1], -1, field.shape[1])
+
+
+def transfer_matrix(
+    geometry: Geometry, phase_rad: Float[ArrayLike, "*surfaces apertures"]
+) -> Float[Array, "*surfaces sources detectors"]:
+    """T: the intensity at each detector from a unit source."""
+    return _to_intensity(transfer_field(geometry, phase_rad), geometry.coherence)
+
+
+def _to_intensity(field: Array, coherence: Coherence) -> Array:
+    return jnp.maximum(field.real, 0) if coherence == "fully-incoherent" else power(field)
+
+
+def detector_intensity(
+    geometry: Geometry,
+    phase_rad: Float[ArrayLike, "*surfaces apertures"],
+    intensity: Float[ArrayLike, "batch sources"],
+) -> Float[Array, "batch *surfaces detectors"]:
+    """What the detectors behind each surface read, for a batch of source intensities."""
+    if geometry.coherence == "coherent":
+        return power(einsum("bs,...sp->b...p", safe_sqrt(intensity), transfer_field(geometry, phase_rad)))
+    return einsum("bs,...sp->b...p", intensity, transfer_matrix(geometry, phase_rad))
+
+
+def plan_plane(
+    source_um: ArrayLike,
+    aperture_um: ArrayLike,
+    plane_um: ArrayLike,
+    wavelength_um: float,
+    *,
+    coherence: Coherence = "incoherent",
+) -> PlaneGeometry:
+    """Set up `plane_intensity` at the points `plane_um`: fastest on a grid that shares the apertures' pitch."""
+    source, aperture, plane = _points(source_um, aperture_um, plane_um)
+    incoming, outgoing = _waves(wavelength_um, coherence)
+    propagator = plan_propagation(aperture, plane, outgoing)
+    return PlaneGeometry(incoming.split(source), incoming.split(aperture), propagator, incoming, coherence)
+
+
+def plane_intensity(
+    plane: PlaneGeometry, phase_rad: Float[ArrayLike, " apertures"], intensity: Float[ArrayLike, " sources"]
+) -> Float[Array, " points"]:
+    """The intensity over the whole detector plane for one image, a few sources at a time."""
+    transmission = jax.lax.complex(*_transmission(phase_rad, plane.coherence))
+    size = min(len(plane.source), 16, max(1, CHUNK_ENTRIES // len(plane.aperture)))
+    padding = -len(plane.source) % size
+    sources = jnp.pad(plane.source, ((0, padding), (0, 0), (0, 0)), mode="edge").reshape(-1, size, 2, 3)
+    weights = jnp.pad(jnp.asarray(intensity, float), (0, padding)).reshape(-1, size)
+    coherent = plane.coherence == "coherent"
+
+    @jax.checkpoint
+    def contribution(source: Array, weight: Array) -> Array:
+        field = plane.propagator(plane.incoming.between(source, plane.aperture) * transmission)
+        if coherent:
+            return einsum("s,sp->p", safe_sqrt(weight), field)
+        return einsum("s,sp->p", weight, _to_intensity(field, plane.coherence))
+
+    empty = jnp.zeros_like(jax.eval_shape(contribution, sources[0], weights[0]))
+    total, _ = jax.lax.scan(lambda total, chunk: (total + contribution(*chunk), None), empty, (sources, weights))
+    return power(total) if coherent else total
+
+
+def thickness_um(
+    phase_rad: ArrayLike, wavelength_um: float, index: float, ambient_index: float = 1.0
+) -> Array:
+    """The dielectric that delays light by `phase_rad` more than the medium that it displaces."""
+    return jnp.mod(phase_rad, 2 * jnp.pi) * wavelength_um / (2 * jnp.pi * (index - ambient_index))

@@ -1,0 +1,166 @@
+"""The fast path of the metasurface's sum, for a small image centred on a grid that its pitch divides.
+
+It is the same convolution as the FFT's, arranged so that a processor does it as real matrix products:
+
+1. A spherical wave is symmetric in x and in y, so the field splits into four parities that never mix, each
+   on a quarter of the apertures and a quarter of the sources.
+2. Down the columns, the interleaved sub-grids go to a basis of cosines and sines. At a few dozen rows a
+   matrix product does that Fourier transform faster than an FFT.
+3. Along the rows, each frequency is one small dense product.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Complex, Float, Int
+
+from optisim.physics.grids import Grid, centred, common_period, find_grid
+from optisim.physics.numerics import einsum, pytree
+from optisim.physics.propagation import GRID_TOLERANCE, TABLE_ENTRIES
+from optisim.physics.waves import Wave
+
+# Matrix products cost the image's side where the FFT costs its logarithm; past this the FFT wins.
+MAX_IMAGE_SIDE = 64
+
+
+@pytree
+class MirrorSum:
+    """Tables for the sum over apertures. Lists of four hold the mirror images, lists of two the parities."""
+
+    aperture_index: Int[Array, "4 rows columns"]
+    # The detectors' fields (real parts, then imaginary) that multiply cos φ and that multiply sin φ.
+    outgoing: list[tuple[Float[Array, "rows parts columns"], Float[Array, "rows parts columns"]]]
+    analysis: list[Float[Array, "frequencies rows"]]
+    kernel: list[Float[Array, "frequencies columns half_width_parts"]]
+    synthesis: list[Float[Array, "half_height frequencies"]]
+    source_index: Int[Array, " sources"]
+
+    def __call__(
+        self, cos: Float[Array, "surfaces apertures"], sin: Float[Array, "surfaces apertures"]
+    ) -> Complex[Array, "surfaces detectors sources"]:
+        images = [
+            _modulate(cos[:, index].swapaxes(0, 1), sin[:, index].swapaxes(0, 1), *fields)
+            for index, fields in zip(self.aperture_index, self.outgoing, strict=True)
+        ]
+        parities = [self._convolve(field, *divmod(i, 2)) for i, field in enumerate(_butterfly(images))]
+        quadrants = jnp.stack(_butterfly(parities))  # (4, half height, surfaces, detectors, half width)
+        by_source = quadrants.transpose(2, 3, 0, 1, 4).reshape(*quadrants.shape[2:4], -1)
+        return by_source[..., self.source_index]
+
+    def _convolve(self, field: Array, odd_y: int, odd_x: int) -> Array:
+        rows, surfaces, _, columns = field.shape
+        spectrum = einsum("fy,yc->fc", self.analysis[odd_y], field.reshape(rows, -1))
+        spectrum = einsum("fck,fks->fcs", spectrum.reshape(len(spectrum), -1, columns), self.kernel[odd_x])
+        parts = einsum("yf,fc->yc", self.synthesis[odd_y], spectrum.reshape(len(spectrum), -1))
+        parts = parts.reshape(len(parts), surfaces, 2, -1, 2, spectrum.shape[-1] // 2)
+        real = parts[:, :, 0, :, 0] - parts[:, :, 1, :, 1]
+        return jax.lax.complex(real, parts[:, :, 0, :, 1] + parts[:, :, 1, :, 0])
+
+
+def _butterfly(four: list[Array]) -> list[Array]:
+    """Mirror images to parities, or back: the 2 × 2 Hadamard transform."""
+    a, b, c, d = four
+    return [(a + b) + (c + d), (a - b) + (c - d), (a + b) - (c + d), (a - b) - (c - d)]
+
+
+@jax.custom_vjp
+def _modulate(cos: Array, sin: Array, with_cos: Array, with_sin: Array) -> Array:
+    return cos[:, :, None] * with_cos[:, None] + sin[:, :, None] * with_sin[:, None]
+
+
+def _modulate_backward(inputs: tuple[Array, ...], cotangent: Array) -> tuple[Array, ...]:
+    cos, sin, *tables = inputs
+
+    def over_detectors(table: Array) -> Array:
+        terms = cotangent * table[:, None]
+        # XLA's CPU reduction over a middle axis is ten times slower than the sum written out.
+        return sum(jnp.unstack(terms, axis=2), jnp.zeros(())) if terms.shape[2] <= 80 else terms.sum(2)
+
+    return *map(over_detectors, tables), *((cotangent * part[:, :, None]).sum(1) for part in (cos, sin))
+
+
+_modulate.defvjp(lambda *inputs: (_modulate(*inputs), inputs), _modulate_backward)
+
+
+def plan_mirror_sum(
+    source_um: np.ndarray, aperture_um: np.ndarray, wave: Wave, outgoing: np.ndarray
+) -> MirrorSum | None:
+    """Tables for `Σ_k wave(source, k) · exp(iφ_k) · outgoing[detector, k]`, if the layout has the symmetry."""
+    tolerance = GRID_TOLERANCE * wave.wavelength_um
+    source, surface = find_grid(source_um, tolerance), find_grid(aperture_um, tolerance)
+    if not source or not surface or max(source.y.count, source.x.count) > MAX_IMAGE_SIDE:
+        return None
+    period = common_period(surface.y, source.y, tolerance)
+    if period is None or period[1] != 1 or surface.y.count % period[0]:
+        return None
+    for a, b in ((source.y, surface.y), (source.x, surface.x)):
+        if abs(a.coordinates.mean() - b.coordinates.mean()) > tolerance:
+            return None
+    subgrids, rows = period[0], surface.y.count // period[0]
+    if (rows + source.y.count) * source.x.count * subgrids * surface.x.count // 4 > TABLE_ENTRIES:
+        return None
+
+    # Half-integer frequencies give as many sines as cosines, with no constant term to treat apart.
+    count = (rows + source.y.count + 1) // 2
+    omega = np.pi * (np.arange(count) + 0.5) / count
+
+    def basis(position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.cos(np.outer(omega, position)), np.sin(np.outer(omega, position))
+
+    lag = centred(rows + source.y.count - 1)
+    to_series = np.concatenate(basis(lag)) / count
+    source_x, aperture_x = (centred(grid.x.count, grid.x.pitch) for grid in (source, surface))
+    kernels = []
+    for offset in _half(centred(subgrids, surface.y.pitch)):
+        dy = (lag * source.y.pitch - offset)[:, None, None]
+        near, far = (
+            wave.at(sign * _half(source_x) - _half(aperture_x)[:, None], dy, source.z - surface.z)
+            for sign in (1, -1)
+        )
+        both = np.stack([near + far, near - far])
+        series = to_series @ np.concatenate([both.real, both.imag], axis=-1).reshape(2, len(lag), -1)
+        kernels.append(series.reshape(2, 2 * count, near.shape[1], -1).astype(jnp.result_type(float)))
+
+    index, share = _mirror_images(surface, subgrids)
+    cos, sin = basis(centred(rows))
+    return MirrorSum(
+        aperture_index=jnp.asarray(np.maximum(index, 0)),
+        outgoing=[_split_parts(outgoing[:, image] * share * (image >= 0)) for image in index],
+        analysis=[jnp.asarray(np.concatenate(pair)) for pair in ((cos, -sin), (sin, cos))],
+        kernel=[jnp.asarray(kernel) for kernel in np.concatenate(kernels, axis=2)],
+        synthesis=[jnp.asarray(np.tile(part.T, 2) / 2) for part in basis(_half(centred(source.y.count)))],
+        source_index=jnp.asarray(_quadrant_index(source)),
+    )
+
+
+def _half(values: np.ndarray) -> np.ndarray:
+    """The first half, with the middle one of an odd count."""
+    return values[: (len(values) + 1) // 2]
+
+
+def _mirror_images(surface: Grid, subgrids: int) -> tuple[np.ndarray, np.ndarray]:
+    """The apertures of a quarter of the surface and of its three mirror images, and each column's share."""
+    occupants = surface.occupants(surface.y.count, surface.x.count)
+    # A middle sub-grid or column is its own mirror image, so it is listed twice and counts half.
+    share_y, share_x = (np.where(_half(centred(n)) == 0, 0.5, 1.0) for n in (subgrids, surface.x.count))
+    images = [
+        occupants[::y, ::x].reshape(-1, subgrids, surface.x.count)[:, : len(share_y), : len(share_x)]
+        for y in (1, -1)
+        for x in (1, -1)
+    ]
+    share = np.outer(share_y, share_x).ravel().astype(jnp.result_type(float))
+    return np.stack(images).reshape(4, -1, share.size), share
+
+
+def _split_parts(field: np.ndarray) -> tuple[Array, Array]:
+    real, imaginary = field.real.swapaxes(0, 1), field.imag.swapaxes(0, 1)
+    with_cos, with_sin = np.concatenate([real, imaginary], 1), np.concatenate([-imaginary, real], 1)
+    return jnp.asarray(with_cos), jnp.asarray(with_sin)
+
+
+def _quadrant_index(source: Grid) -> np.ndarray:
+    """Where each source is among (mirrored in y, mirrored in x, row, column)."""
+    y, x = source.y, source.x
+    height, width = (y.count + 1) // 2, (x.count + 1) // 2
+    row, column = np.minimum(y.site, y.count - 1 - y.site), np.minimum(x.site, x.count - 1 - x.site)
+    return np.ravel_multi_index((y.site >= height, x.site >= width, row, column), (2, 2, height, width))

@@ -1,0 +1,45 @@
+"""Arithmetic that every physics module needs to get right."""
+
+import dataclasses
+from functools import partial
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+T = TypeVar("T")
+
+# The default precision is TF32 on GPUs and bf16 on TPUs, which ruins the difference of two close rails.
+einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+matmul = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+
+
+def static(**options: Any) -> Any:
+    """A pytree field that is part of the compiled program instead of an argument to it."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Make a frozen dataclass that passes through JAX transformations."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+
+
+def power(field: Array) -> Array:
+    """|field|², with a finite gradient at zero."""
+    return field.real**2 + field.imag**2
+
+
+def safe_sqrt(value: ArrayLike) -> Array:
+    """The square root, with a gradient of zero instead of infinity at zero."""
+    positive = jnp.asarray(value) > 0
+    return jnp.where(positive, jnp.sqrt(jnp.where(positive, value, 1)), 0)
+
+
+def safe_ratio(numerator: ArrayLike, denominator: ArrayLike) -> Array:
+    """numerator / denominator, and zero with a zero gradient where the denominator is not positive."""
+    dark = jnp.asarray(denominator) <= 0
+    # The gradient squares the denominator, which underflows for faint light unless it is rescaled first.
+    scale = jax.lax.stop_gradient(jnp.where(dark, 1, denominator))
+    return jnp.where(dark, 0, (numerator / scale) / jnp.where(dark, 1, denominator / scale))

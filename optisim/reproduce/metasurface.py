@@ -1,0 +1,31 @@
+"""The incoherent metasurface paper (Sandia National Laboratories, 2022)."""
+
+from optisim.data import load_dataset
+from optisim.experiments.metasurface import MetasurfaceConfig
+from optisim.learning.linear import linear_accuracy
+from optisim.reproduce.study import Study, outcome, percent
+
+DATA = ("mnist", "fashion-mnist")
+# preset, data set, our target, the paper's figure
+ROWS = [
+    ("paper", "mnist", "≥ 92.0%", "about 92%"),
+    ("paper-differential", "mnist", "≥ 94.0%", "about 94%"),
+    ("best", "mnist", "≥ 97.0%", ""),
+    ("paper", "fashion-mnist", "≥ 83.5%", "about 84%"),
+    ("paper-differential", "fashion-mnist", "≥ 85.0%", "85.24% at 3,136 apertures"),
+    ("best", "fashion-mnist", "≥ 86.5%", ""),
+]
+
+
+def reproduce(study: Study) -> None:
+    if study.wants("quick"):
+        run = study.train("quick", MetasurfaceConfig.preset("quick"), "mnist-sample")
+        study.report("quick", "mnist-sample", outcome(run), target="≥ 87%")
+    for preset, data, target, paper in ROWS:
+        if study.wants(preset, data):
+            run = study.train(preset, MetasurfaceConfig.preset(preset), data)
+            study.report(preset, data, outcome(run), target=target, paper=paper)
+    for data, paper in zip(DATA, ("about 92%", "about 84%"), strict=True):
+        if study.wants("linear", data):
+            accuracy = linear_accuracy(load_dataset(study.sources[data]))
+            study.report("digital linear classifier", data, percent(accuracy), paper=paper)

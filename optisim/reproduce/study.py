@@ -1,0 +1,84 @@
+"""The mechanism behind `optisim reproduce`: train what a paper reports, and set ours beside it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from matplotlib.figure import Figure
+
+from optisim.console import say
+from optisim.errors import unknown
+from optisim.experiments.recipe import Config
+from optisim.report import figures
+from optisim.run import Run
+from optisim.training import train
+
+C = TypeVar("C", bound=Config)
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    data: str
+    ours: str
+    target: str = ""
+    paper: str = ""
+
+
+@dataclass
+class Study:
+    """Runs go into `folder` and are resumed from it, so a second call only does what is missing."""
+
+    folder: Path
+    sources: Mapping[str, str]  # the data sets at hand, from their published names to where they are
+    only: Sequence[str] = ()
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+    parts: list[str] = field(default_factory=list)
+
+    def wants(self, part: str, data: str | None = None) -> bool:
+        """Whether this part of the study was asked for, and its data is at hand."""
+        self.parts.append(part)
+        if self.only and part not in self.only:
+            return False
+        if data and data not in self.sources:
+            say(f"skipping {part} on {data}: add --data {data}=PATH, or --data {data} to download it")
+            return False
+        return True
+
+    def check_parts(self) -> None:
+        for part in set(self.only) - set(self.parts):
+            raise unknown("part", part, dict.fromkeys(self.parts))
+
+    def configure(self, config: C, data: str) -> C:
+        return config.replace(**{**self.overrides, "data": self.sources.get(data, data)})
+
+    def train(self, name: str, config: Config, data: str) -> Run:
+        return train(self.configure(config, data), self.folder / f"{name}-{data}", resume=True)
+
+    def report(self, measure: str, data: str, ours: str, *, target: str = "", paper: str = "") -> None:
+        source = self.sources.get(data, data)
+        # A stand-in is named as what it is, so that its figure is not taken for the published set's.
+        shown = data if source == data else f"{data} from {Path(source).name}"
+        self.rows.append(Row(measure, shown, ours, target, paper))
+
+    def draw(self, name: str, figure: Figure) -> None:
+        figures.save(figure, self.folder / f"{name}.png")
+        say(f"drew {self.folder / name}.png")
+
+    def table(self) -> str:
+        """The rows as a Markdown table, which reads as well on a terminal."""
+        lines = [[f.name for f in dataclasses.fields(Row)], *map(dataclasses.astuple, self.rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        lines.insert(1, ["-" * width for width in widths])
+        return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def percent(share: float) -> str:
+    return f"{share:.2%}"
+
+
+def outcome(run: Run) -> str:
+    return f"{percent(run.metrics['test_accuracy'])} in {run.metrics['wall_seconds']:.0f} s"

@@ -1,0 +1,85 @@
+"""A trained device, and what can be done with it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from optisim.data import Split
+from optisim.data.dataset import checked_images
+from optisim.data.images import fit_images, full_scale, read_image
+from optisim.errors import OptisimError
+from optisim.experiments import recipe_for
+from optisim.experiments.recipe import Config, Metrics, Recipe
+from optisim.runs.files import read_json, write_arrays
+from optisim.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    recipe: Recipe
+    params: PyTree
+    metrics: Metrics
+
+    @property
+    def config(self) -> Config:
+        return self.recipe.config
+
+    def test_split(self, data: str | Path | None = None) -> Split:
+        fingerprint = RunFolder(self.path).manifest()["data_sha256"]
+        return self.recipe.load_test_split(data or self.config.data, fingerprint)
+
+    def evaluate(self, data: str | Path | None = None) -> Metrics:
+        """`metrics`, with the test figures measured again, on the run's own data or on `data`."""
+        test = self.test_split(data)
+        measured = self.recipe.evaluate(self.params, test, self.recipe.scores(self.params, test.inputs))
+        return self.metrics | {"test_size": test.size} | measured
+
+    def scores(self, images: Iterable[str | Path] | np.ndarray) -> np.ndarray:
+        """The device's output for image files or a stack of images, resized and made grey as it needs."""
+        shape = self.recipe.spec.image_shape
+        if isinstance(images, str | Path):
+            images = [images]
+        items = images if isinstance(images, np.ndarray | jax.Array) else list(images)
+        if len(items) and isinstance(items[0], str | Path):
+            inputs = np.concatenate([fit_images(read_image(path)[None], shape) for path in items])
+        else:
+            stack = checked_images(np.asarray(items), "the input")
+            inputs = fit_images(stack, shape, full_scale(stack.max()))
+        return self.recipe.scores(self.params, inputs)
+
+    def predict(self, images: Iterable[str | Path] | np.ndarray) -> list[str]:
+        """The class of each image file, or of each image in a stack."""
+        return [self.recipe.spec.class_names[i] for i in self.scores(images).argmax(axis=1)]
+
+    def export(self, to: str | Path, *, overwrite: bool = False) -> None:
+        """Write the trained hardware, in the format of the suffix."""
+        to = Path(to)
+        if to.suffix.lower() != ".npz":
+            raise OptisimError(f"cannot export to '{to.name}': the suffix must be .npz")
+        if to.resolve() == (self.path / "params.npz").resolve():
+            raise OptisimError(f"{to} is the run's own parameter file: choose another name")
+        if to.exists() and not overwrite:
+            raise OptisimError(f"{to} exists: choose another name, or pass --overwrite")
+        spec = self.recipe.spec
+        about = {"class_names": np.array(spec.class_names, str), "image_shape": np.array(spec.image_shape)}
+        write_arrays(to, self.recipe.design(self.params) | about)
+
+
+def stored_config(folder: RunFolder) -> Config:
+    settings = folder.config()
+    return recipe_for(str(settings.get("system"))).config_type.preset(**settings)
+
+
+def load_run(path: str | Path) -> Run:
+    """Open a finished run. Nothing in the folder is executed or imported."""
+    folder = RunFolder(Path(path))
+    spec = folder.spec()
+    if not folder.finished:
+        raise OptisimError(f"{path} has not finished training: continue it with optisim train --resume")
+    config, params = stored_config(folder), folder.params()
+    return Run(folder.path, recipe_for(config.system)(config, spec), params, read_json(folder.path / "metrics.json"))

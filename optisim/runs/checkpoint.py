@@ -1,0 +1,57 @@
+"""The state of one stage of training, saved after every epoch."""
+
+import json
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optisim.data.formats import read_arrays
+from optisim.errors import OptisimError, reading
+from optisim.runs.files import write_arrays
+
+History = list[dict[str, float]]
+
+
+@dataclass
+class Checkpoints:
+    """A folder with a file for each stage. A resumed recipe runs again, and finished stages return at once.
+
+    With no folder, nothing is written.
+    """
+
+    folder: Path | None = None
+    histories: dict[str, History] = field(default_factory=dict)
+    _earlier_seconds: float = 0.0
+    _started: float = field(default_factory=time.monotonic)
+
+    @property
+    def wall_seconds(self) -> float:
+        """Time spent on the run, with what earlier attempts had spent by their last checkpoint."""
+        return self._earlier_seconds + time.monotonic() - self._started
+
+    def save(self, stage: str, state: Any, history: History) -> None:
+        self.histories[stage] = history
+        if self.folder:
+            arrays = {f"leaf_{i}": leaf for i, leaf in enumerate(jax.tree.leaves(state))}
+            notes = json.dumps({"history": history, "wall_seconds": self.wall_seconds})
+            write_arrays(self.folder / f"{stage}.npz", arrays | {"notes": notes})
+
+    def restore(self, stage: str, initial: Any) -> tuple[Any, History]:
+        """The stage's saved state and history; at its first start, `initial`, which is then saved."""
+        if not self.folder or not (path := self.folder / f"{stage}.npz").exists():
+            self.save(stage, initial, [])
+            return initial, []
+        arrays = read_arrays(path)
+        expected, structure = jax.tree.flatten(initial)
+        with reading(path):
+            notes = json.loads(str(arrays.pop("notes")))
+            leaves = [jnp.asarray(arrays[f"leaf_{i}"]) for i in range(len(arrays))]
+        if [leaf.shape for leaf in leaves] != [jnp.shape(leaf) for leaf in expected]:
+            raise OptisimError(f"{path} does not belong to this configuration")
+        self._earlier_seconds = max(self._earlier_seconds, notes["wall_seconds"])
+        self.histories[stage] = notes["history"]
+        return structure.unflatten(leaves), notes["history"]

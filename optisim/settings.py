@@ -1,0 +1,78 @@
+"""Frozen, self-checking settings. One declaration gives the TOML key, the flag, its help and its limits."""
+
+import dataclasses
+import math
+import numbers
+import operator
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self, get_args, get_origin
+
+from optisim.errors import OptisimError, reading, unknown
+
+_LIMITS = {"above": operator.gt, "at_least": operator.ge, "below": operator.lt, "at_most": operator.le}
+
+
+def setting(default: Any, help: str, **limits: float) -> Any:
+    """Declare a field. Limits are any of `above`, `at_least`, `below` and `at_most`."""
+    return dataclasses.field(default=default, metadata={"help": help, "limits": limits})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checks every field's type and limits when it is made."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = _checked(field.name, getattr(self, field.name), field.type, field.metadata["limits"])
+            object.__setattr__(self, field.name, value)
+        self.check()
+
+    def check(self) -> None:
+        """Raise for values that are wrong only in combination."""
+
+    def replace(self, **changes: Any) -> Self:
+        known = [field.name for field in dataclasses.fields(self)]
+        for name in changes.keys() - known:
+            raise unknown("setting", name, known)
+        return dataclasses.replace(self, **changes)
+
+    def refuse_unused(self, *names: str, unless: str) -> None:
+        """Raise if a setting that has no effect here was moved from its default."""
+        for field in dataclasses.fields(self):
+            if field.name in names and getattr(self, field.name) != field.default:
+                raise OptisimError(f"{field.name} has no effect unless {unless}; leave it at {field.default!r}")
+
+
+def _checked(name: str, value: Any, kind: Any, limits: Mapping[str, float]) -> Any:
+    if get_origin(kind) is tuple:
+        if isinstance(value, str) or not hasattr(value, "__len__"):
+            raise OptisimError(f"{name} must be a list, not {value!r}")
+        return tuple(_checked(name, item, get_args(kind)[0], limits) for item in value)
+    if get_origin(kind) is Literal:
+        if value not in get_args(kind):
+            raise unknown(name, str(value), map(str, get_args(kind)))
+        return value
+
+    accepted, words = {
+        bool: (bool, "true or false"),
+        int: (numbers.Integral, "a whole number"),
+        float: (numbers.Real, "a number"),
+        str: ((str, os.PathLike), "text"),
+    }[kind]
+    if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):  # type: ignore[arg-type]
+        raise OptisimError(f"{name} must be {words}, not {value!r}")
+    if kind is float and not math.isfinite(value):
+        raise OptisimError(f"{name} must be finite, not {value}")
+    for word, limit in limits.items():
+        if not _LIMITS[word](value, limit):
+            wanted = "positive" if (word, limit) == ("above", 0) else f"{word.replace('_', ' ')} {limit}"
+            raise OptisimError(f"{name} must be {wanted}, not {value}")
+    return kind(value)
+
+
+def read_toml(path: str | Path) -> dict[str, Any]:
+    with reading(path):
+        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))

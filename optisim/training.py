@@ -1,0 +1,106 @@
+"""From a configuration to a finished run folder."""
+
+import platform
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+
+import jax
+
+from optisim.console import say
+from optisim.data import Dataset
+from optisim.errors import OptisimError
+from optisim.experiments import recipe_for
+from optisim.experiments.recipe import Config, Recipe
+from optisim.report import figures
+from optisim.run import Run, load_run, stored_config
+from optisim.runs.checkpoint import Checkpoints
+from optisim.runs.files import write_json
+from optisim.runs.folder import FORMAT_VERSION, RunFolder
+
+PACKAGES = ("optisim-jax", "jax", "jaxlib", "flax", "optax", "numpy")
+
+
+def default_folder(system: str, *, latest: bool) -> Path:
+    """The first free one of runs/SYSTEM, runs/SYSTEM-2 and so on, or the last one that is taken."""
+    paths = (Path("runs", system if n == 1 else f"{system}-{n}") for n in count(1))
+    previous = None
+    while (path := next(paths)).exists():
+        previous = path
+    return previous if latest and previous else path
+
+
+def train(config: Config, out: str | Path | None = None, *, resume: bool = False, overwrite: bool = False) -> Run:
+    """Train a device and write its run folder. Bad input is refused before anything is written.
+
+    `resume` continues the run in `out` if there is one, and `overwrite` replaces it.
+    """
+    if resume and overwrite:
+        raise OptisimError("choose one of --resume and --overwrite")
+    if overwrite and out is None:
+        raise OptisimError("--overwrite needs --out, to say which run to replace")
+    folder = RunFolder(default_folder(config.system, latest=resume) if out is None else Path(out))
+    resume = resume and folder.started
+    if resume:
+        _check_same_config(stored_config(folder), config, folder.path)
+        if folder.finished:
+            say(f"{folder.path} has already finished")
+            return load_run(folder.path)
+    elif not folder.exists:
+        folder.check_vacant()
+    elif (folder.started or folder.finished) and not overwrite:
+        raise OptisimError(f"{folder.path} already holds a run: pass --resume or --overwrite, or choose another --out")
+
+    checkpoints = Checkpoints(folder.path / "checkpoint")
+    recipe_type = recipe_for(config.system)
+    data = recipe_type.load_data(config)
+    recipe = recipe_type(config, data.spec)
+    if resume and folder.manifest()["data_sha256"] != data.fingerprint:
+        raise OptisimError(f"the data in {config.data} has changed since {folder.path} was started")
+
+    replacing = folder.exists and not resume
+    if not folder.exists:
+        folder.create(config.as_dict(), data.spec, data.fingerprint)
+    with folder.locked():
+        if replacing:
+            folder.clear()
+            folder.describe(config.as_dict(), data.spec, data.fingerprint)
+        say(f"training {config.system} on {data.train.size:,} images of {config.data}, into {folder.path}")
+        return _complete(folder, recipe, data, checkpoints)
+
+
+def _check_same_config(stored: Config, wanted: Config, path: Path) -> None:
+    old, new = stored.as_dict(), wanted.as_dict()
+    for name in (name for name in old if old[name] != new[name]):
+        raise OptisimError(f"cannot resume {path}: it was started with {name} = {old[name]!r}, not {new[name]!r}")
+
+
+def _complete(folder: RunFolder, recipe: Recipe, data: Dataset, checkpoints: Checkpoints) -> Run:
+    params, from_training = recipe.train(data, checkpoints)
+    params = jax.device_get(params)
+    folder.write_params(params)
+    write_json(folder.path / "history.json", checkpoints.histories)
+
+    scores = recipe.scores(params, data.test.inputs)
+    tested = recipe.evaluate(params, data.test, scores)
+    pictures = recipe.figures(params, data) | recipe.result_figures(data.test, scores)
+    pictures["training_curve"] = figures.training_curve(checkpoints.histories)
+    folder.note_figures([f"{name}.png" for name in pictures])
+    for name, figure in pictures.items():
+        figures.save(figure, folder.path / f"{name}.png")
+
+    last_epoch = [epoch for history in checkpoints.histories.values() for epoch in history][-1]
+    metrics = {
+        "format_version": FORMAT_VERSION,
+        "system": recipe.config.system,
+        **tested,
+        **{name: value for name, value in last_epoch.items() if name.startswith("validation_")},
+        "train_size": data.train.size,
+        "validation_size": data.validation.size,
+        "test_size": data.test.size,
+        **from_training,
+        "wall_seconds": round(checkpoints.wall_seconds, 2),
+        "versions": {"python": platform.python_version(), **{name: version(name) for name in PACKAGES}},
+    }
+    write_json(folder.path / "metrics.json", metrics)
+    return Run(folder.path, recipe, params, metrics)
