@@ -2,8 +2,9 @@
 
 from optisim.data import load_dataset
 from optisim.errors import OptisimError
+from optisim.experiments.lightfield import LightFieldConfig
 from optisim.experiments.metasurface import MetasurfaceConfig
 from optisim.run import Run, load_run
 from optisim.training import train
 
-__all__ = ["MetasurfaceConfig", "OptisimError", "Run", "load_dataset", "load_run", "train"]
+__all__ = ["LightFieldConfig", "MetasurfaceConfig", "OptisimError", "Run", "load_dataset", "load_run", "train"]

@@ -56,7 +56,7 @@ def _settings_given(args: argparse.Namespace, config_type: type[Config]) -> dict
 
 def _print_metrics(metrics: Metrics) -> None:
     for name, value in metrics.items():
-        if name not in ("format_version", "versions") and not isinstance(value, list | dict):
+        if name not in ("format_version", "versions") and not isinstance(value, list | dict | None):
             shown = f"{value:.2%}" if name.endswith("accuracy") else f"{value:.6g}" if type(value) is float else value
             print(f"{name.replace('_', ' ')}: {shown}")
 
@@ -68,13 +68,13 @@ def _train(args: argparse.Namespace) -> None:
     if args.resume and folder.started and not args.preset:
         settings = folder.config() | settings
     config = config_type.preset(args.preset or "quick", **settings | _settings_given(args, config_type))
-    run = train(config, args.out, resume=args.resume, overwrite=args.overwrite)
+    run = train(config, args.out, hardware=getattr(args, "hardware", None) or None, resume=args.resume, overwrite=args.overwrite)
     _print_metrics(run.metrics)
     print(f"run folder: {run.path}")
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    metrics = load_run(args.run).evaluate(args.data)
+    metrics = load_run(args.run, hardware=args.hardware).evaluate(args.data)
     if args.json:
         print(json.dumps(metrics))
     else:
@@ -82,7 +82,7 @@ def _evaluate(args: argparse.Namespace) -> None:
 
 
 def _predict(args: argparse.Namespace) -> None:
-    for path, name in zip(args.images, load_run(args.run).predict(args.images), strict=True):
+    for path, name in zip(args.images, load_run(args.run, hardware=args.hardware).predict(args.images), strict=True):
         print(f"{path}\t{name}")
 
 
@@ -124,8 +124,10 @@ def build_parser() -> Parser:
     sub = on_run("evaluate", _evaluate, "test a run again")
     sub.add_argument("--data", metavar="SOURCE", help="test on this instead of the run's own data")
     sub.add_argument("--json", action="store_true", help="print one JSON object with the keys of metrics.json")
+    sub.add_argument("--hardware", metavar="simulated|MODULE:FACTORY", help="measure on this hardware")
 
     sub = on_run("predict", _predict, "print each image's path, a tab and its class")
+    sub.add_argument("--hardware", metavar="simulated|MODULE:FACTORY", help="measure on this hardware")
     sub.add_argument("images", nargs="+", metavar="IMAGE")
 
     sub = on_run("export", _export, "write the trained hardware to a file")

@@ -14,6 +14,7 @@ from optisim.data.images import fit_images, full_scale, read_image
 from optisim.errors import OptisimError
 from optisim.experiments import recipe_for
 from optisim.experiments.recipe import Config, Metrics, Recipe
+from optisim.hardware import Hardware
 from optisim.runs.files import read_json, write_arrays
 from optisim.runs.folder import RunFolder
 
@@ -37,7 +38,8 @@ class Run:
         """`metrics`, with the test figures measured again, on the run's own data or on `data`."""
         test = self.test_split(data)
         measured = self.recipe.evaluate(self.params, test, self.recipe.scores(self.params, test.inputs))
-        return self.metrics | {"test_size": test.size} | measured
+        stale = dict.fromkeys(self.metrics.keys() & self.recipe.measured_once) if data else {}
+        return self.metrics | stale | {"test_size": test.size} | measured
 
     def scores(self, images: Iterable[str | Path] | np.ndarray) -> np.ndarray:
         """The device's output for image files or a stack of images, resized and made grey as it needs."""
@@ -54,7 +56,9 @@ class Run:
 
     def predict(self, images: Iterable[str | Path] | np.ndarray) -> list[str]:
         """The class of each image file, or of each image in a stack."""
-        return [self.recipe.spec.class_names[i] for i in self.scores(images).argmax(axis=1)]
+        if not self.recipe.class_names:
+            raise OptisimError("this run estimates depth and has no classes: its maps come from Run.scores in Python")
+        return [self.recipe.class_names[i] for i in self.scores(images).argmax(axis=1)]
 
     def export(self, to: str | Path, *, overwrite: bool = False) -> None:
         """Write the trained hardware, in the format of the suffix."""
@@ -65,8 +69,7 @@ class Run:
             raise OptisimError(f"{to} is the run's own parameter file: choose another name")
         if to.exists() and not overwrite:
             raise OptisimError(f"{to} exists: choose another name, or pass --overwrite")
-        spec = self.recipe.spec
-        about = {"class_names": np.array(spec.class_names, str), "image_shape": np.array(spec.image_shape)}
+        about = {"class_names": np.array(self.recipe.class_names, str), "image_shape": np.array(self.recipe.spec.image_shape)}
         write_arrays(to, self.recipe.design(self.params) | about)
 
 
@@ -75,11 +78,14 @@ def stored_config(folder: RunFolder) -> Config:
     return recipe_for(str(settings.get("system"))).config_type.preset(**settings)
 
 
-def load_run(path: str | Path) -> Run:
-    """Open a finished run. Nothing in the folder is executed or imported."""
+def load_run(path: str | Path, *, hardware: Hardware | str | None = None) -> Run:
+    """Open a finished run. Nothing in the folder is executed or imported, so a user's `hardware` is given again."""
     folder = RunFolder(Path(path))
     spec = folder.spec()
     if not folder.finished:
         raise OptisimError(f"{path} has not finished training: continue it with optisim train --resume")
     config, params = stored_config(folder), folder.params()
-    return Run(folder.path, recipe_for(config.system)(config, spec), params, read_json(folder.path / "metrics.json"))
+    recipe = recipe_for(config.system)(config, spec)
+    recipe.prepare(params)
+    recipe.connect(hardware)
+    return Run(folder.path, recipe, params, read_json(folder.path / "metrics.json"))

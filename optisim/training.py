@@ -12,6 +12,7 @@ from optisim.data import Dataset
 from optisim.errors import OptisimError
 from optisim.experiments import recipe_for
 from optisim.experiments.recipe import Config, Recipe
+from optisim.hardware.protocol import SIMULATED, Hardware, driver_name
 from optisim.report import figures
 from optisim.run import Run, load_run, stored_config
 from optisim.runs.checkpoint import Checkpoints
@@ -30,11 +31,23 @@ def default_folder(system: str, *, latest: bool) -> Path:
     return previous if latest and previous else path
 
 
-def train(config: Config, out: str | Path | None = None, *, resume: bool = False, overwrite: bool = False) -> Run:
+def train(
+    config: Config,
+    out: str | Path | None = None,
+    *,
+    hardware: Hardware | str | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+) -> Run:
     """Train a device and write its run folder. Bad input is refused before anything is written.
 
-    `resume` continues the run in `out` if there is one, and `overwrite` replaces it.
+    `resume` continues the run in `out` if there is one, and `overwrite` replaces it. `hardware` is a driver,
+    its "module:factory", or "simulated". A configuration alone never causes an import.
     """
+    if hardware is not None:
+        config = config.replace(hardware=hardware if isinstance(hardware, str) else driver_name(hardware))
+    elif (named := getattr(config, "hardware", "")) not in ("", SIMULATED):
+        raise OptisimError(f"these settings name the hardware {named!r}, which is only imported when you pass --hardware")
     if resume and overwrite:
         raise OptisimError("choose one of --resume and --overwrite")
     if overwrite and out is None:
@@ -45,7 +58,7 @@ def train(config: Config, out: str | Path | None = None, *, resume: bool = False
         _check_same_config(stored_config(folder), config, folder.path)
         if folder.finished:
             say(f"{folder.path} has already finished")
-            return load_run(folder.path)
+            return load_run(folder.path, hardware=hardware)
     elif not folder.exists:
         folder.check_vacant()
     elif (folder.started or folder.finished) and not overwrite:
@@ -55,6 +68,8 @@ def train(config: Config, out: str | Path | None = None, *, resume: bool = False
     recipe_type = recipe_for(config.system)
     data = recipe_type.load_data(config)
     recipe = recipe_type(config, data.spec)
+    recipe.prepare()
+    recipe.connect(hardware)
     if resume and folder.manifest()["data_sha256"] != data.fingerprint:
         raise OptisimError(f"the data in {config.data} has changed since {folder.path} was started")
 
@@ -81,7 +96,7 @@ def _complete(folder: RunFolder, recipe: Recipe, data: Dataset, checkpoints: Che
     folder.write_params(params)
     write_json(folder.path / "history.json", checkpoints.histories)
 
-    scores = recipe.scores(params, data.test.inputs)
+    scores = recipe.final_scores(params, data.test)
     tested = recipe.evaluate(params, data.test, scores)
     pictures = recipe.figures(params, data) | recipe.result_figures(data.test, scores)
     pictures["training_curve"] = figures.training_curve(checkpoints.histories)

@@ -1,5 +1,6 @@
 """Decoding pictures, and bringing them to a device's size and colours."""
 
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -45,12 +46,18 @@ def fit_images(images: np.ndarray, shape: tuple[int, int, int], scale: float = 1
         # Rec. 601 luma, arranged so that a grey pixel keeps its exact value.
         images = green + np.float32(0.299) * (red - green) + np.float32(0.114) * (blue - green)
     if images.shape[1:3] != shape[:2]:
-        images = np.stack([np.stack([_resized(c, shape) for c in np.moveaxis(i, 2, 0)], axis=2) for i in images])
+        images = np.minimum(resized(images, shape[:2]), 1, order="C")
     return np.repeat(images, 3, axis=3) if images.shape[3] < shape[2] else images
 
 
-def _resized(channel: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:
-    # Averaging over each new pixel's area is what a coarser source would do with the same light.
-    shrinking = channel.shape[0] >= shape[0] and channel.shape[1] >= shape[1]
-    method = Image.Resampling.BOX if shrinking else Image.Resampling.BILINEAR
-    return np.asarray(Image.fromarray(channel).resize((shape[1], shape[0]), method))
+def resized(images: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    rows, columns = (_resampling(*sizes) for sizes in zip(images.shape[1:3], size, strict=True))
+    return np.einsum("yh,bhwc,xw->byxc", rows, images, columns, optimize=True)
+
+
+@lru_cache(maxsize=64)
+def _resampling(old: int, new: int) -> np.ndarray:
+    """Each new pixel is the mean over its own area, as a source of another pitch would show the same light."""
+    edges = np.linspace(0, old, new + 1)[:, None]
+    overlap = np.minimum(edges[1:], np.arange(old) + 1) - np.maximum(edges[:-1], np.arange(old))
+    return (np.maximum(overlap, 0) * new / old).astype(np.float32)

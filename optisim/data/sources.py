@@ -11,13 +11,14 @@ from optisim.errors import OptisimError, reading, unknown
 
 SAMPLE = "mnist-sample"
 NAMES = (SAMPLE, *DOWNLOADS)
+SYNTHETIC_DEPTH = "synthetic-depth"
 
 
 def absolute_source(source: str) -> str:
     """The source in a form that means the same from any working directory."""
     if not source.strip():
         raise OptisimError("the data source is empty")
-    return source if source in NAMES or source.startswith("tfds:") else str(Path(source).expanduser().absolute())
+    return source if source in (*NAMES, SYNTHETIC_DEPTH) or source.startswith("tfds:") else str(Path(source).expanduser().absolute())
 
 
 def load_dataset(
@@ -45,6 +46,8 @@ def existing_path(source: str, names: tuple[str, ...] = NAMES) -> Path:
 def _read(source: str, colour: bool, size: tuple[int, int] | None) -> RawData:
     if source == SAMPLE:
         return formats.read_npz(Path(__file__).with_name("mnist_sample.npz"))
+    if source == SYNTHETIC_DEPTH:
+        raise OptisimError(f"{source} has depth maps and no classes: it is for lightfield with task = depth")
     if source == "cifar10":
         return formats.read_cifar_archive(source, *download(source))
     if source in DOWNLOADS:

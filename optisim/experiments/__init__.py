@@ -1,10 +1,11 @@
 """One recipe for each system. Listing a recipe here gives it every command."""
 
 from optisim.errors import unknown
+from optisim.experiments.lightfield import LightFieldRecipe
 from optisim.experiments.metasurface import MetasurfaceRecipe
 from optisim.experiments.recipe import Recipe
 
-_RECIPES: list[type[Recipe]] = [MetasurfaceRecipe]
+_RECIPES: list[type[Recipe]] = [MetasurfaceRecipe, LightFieldRecipe]
 RECIPES = {recipe.config_type.system: recipe for recipe in _RECIPES}
 
 

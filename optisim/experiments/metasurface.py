@@ -47,10 +47,10 @@ class MetasurfaceConfig(Config):
     shift_pixels: float = setting(0.0, "augment by moving training images up to this far", at_least=0)
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {
-        "quick": {"apertures": 3136, "detection": "differential", "pairs": 2, "surfaces": 4, "logit_scale": 20.0,
+        "quick": {"apertures": 3136, "detection": "differential", "logit_scale": 20.0,
                   "detector_distance_um": 600.0, "epochs": 12, "batch_size": 100, "learning_rate": 0.2},
-        "paper": {"epochs": 30, "learning_rate": 0.2},
-        "paper-differential": {"detection": "differential", "surfaces": 2, "logit_scale": 20.0, "epochs": 30, "learning_rate": 0.2},
+        "paper": {"epochs": 30, "learning_rate": 0.2, "logit_scale": 50.0},
+        "paper-differential": {"detection": "differential", "surfaces": 2, "logit_scale": 20.0, "epochs": 40, "learning_rate": 0.3},
         "best": {"detection": "differential", "pairs": 8, "surfaces": 16, "logit_scale": 40.0, "epochs": 30, "learning_rate": 0.2},
     }
 

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from optisim.data import Dataset, DataSpec, Split, load_dataset
 from optisim.data.sources import SAMPLE, absolute_source, load_test_split
 from optisim.errors import OptisimError, unknown
+from optisim.hardware import Hardware
 from optisim.learning.loop import Training
 from optisim.report.figures import confusion_matrix
 from optisim.runs.checkpoint import Checkpoints
@@ -57,6 +58,8 @@ class Recipe(ABC, Generic[C]):
     """A system's device for one configuration and one kind of data. Making one checks that it can be built."""
 
     config_type: ClassVar[type[Config]]
+    # Test figures that only training can measure. They say nothing about other data.
+    measured_once: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: C, spec: DataSpec) -> None:
         self.config, self.spec = config, spec
@@ -67,6 +70,18 @@ class Recipe(ABC, Generic[C]):
 
     def load_test_split(self, source: str | Path, fingerprint: str) -> Split:
         return load_test_split(source, self.spec, fingerprint)
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """What the columns of `scores` stand for."""
+        return self.spec.class_names
+
+    def prepare(self, params: PyTree = None) -> None:  # noqa: B027
+        """Read what the configuration only points to: from files before training, from `params` after it."""
+
+    def connect(self, hardware: Hardware | str | None) -> None:
+        if hardware is not None:
+            raise OptisimError(f"the {self.config.system} system does not run on hardware")
 
     @abstractmethod
     def train(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
@@ -84,12 +99,16 @@ class Recipe(ABC, Generic[C]):
     def design(self, params: PyTree) -> dict[str, np.ndarray]:
         """The trained hardware, as arrays that make sense without optisim."""
 
+    def final_scores(self, params: PyTree, test: Split) -> np.ndarray:
+        """The scores that end a training run."""
+        return self.scores(params, test.inputs)
+
     def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:
         """What `metrics.json` says about these scores. Systems add to it."""
         return {"test_accuracy": accuracy(scores, test.targets)}
 
     def result_figures(self, test: Split, scores: np.ndarray) -> dict[str, Figure]:
-        return {"confusion_matrix": confusion_matrix(test.targets, scores.argmax(axis=1), self.spec.class_names)}
+        return {"confusion_matrix": confusion_matrix(test.targets, scores.argmax(axis=1), self.class_names)}
 
     def validate(self, params: PyTree, split: Split) -> dict[str, float]:
         return {"accuracy": accuracy(self.scores(params, split.inputs), split.targets)}

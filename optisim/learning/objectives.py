@@ -16,6 +16,11 @@ def cross_entropy(logits: Float[Array, "batch classes"], labels: Int[Array, " ba
     return loss, jnp.mean(logits.argmax(axis=-1) == labels)
 
 
+def dimness(level: Array, floor: Array | float) -> Array:
+    """A penalty for light below `floor`. Scores are ratios, so nothing else stops the light from fading."""
+    return jnp.maximum(0, jnp.log((floor + 1e-30) / jnp.maximum(level, 1e-30))) ** 2
+
+
 def random_shift(
     key: PRNGKeyArray, images: Float[Array, "batch height width channels"], pixels: float
 ) -> Float[Array, "batch height width channels"]:

@@ -1,0 +1,234 @@
+"""Building a light-field network, and training it through the simulator or on hardware."""
+
+import math
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+from matplotlib.figure import Figure
+
+from optisim.data import Dataset, DataSpec, Split, load_dataset
+from optisim.data.depth import load_depth_dataset, load_depth_test_split
+from optisim.errors import OptisimError, reading, require_memory, unknown
+from optisim.experiments.bench import BenchRecipe
+from optisim.experiments.lightfield.config import LightFieldConfig
+from optisim.experiments.lightfield.on_hardware import train_on_hardware
+from optisim.experiments.lightfield.task import LightFieldTask
+from optisim.experiments.recipe import Metrics
+from optisim.hardware.camera import Capture
+from optisim.hardware.lightfield_rig import LightFieldRig
+from optisim.hardware.protocol import Shapes
+from optisim.layers.device import Device, LinearDevice
+from optisim.layers.lightfield import LightFieldNetwork
+from optisim.learning.functional import traced
+from optisim.learning.loop import Step, fit
+from optisim.learning.objectives import dimness, in_batches
+from optisim.physics import lightfield
+from optisim.report import lightfield as pictures
+from optisim.runs.checkpoint import Checkpoints
+
+STATISTICS_IMAGES = 2000
+
+
+class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
+    config_type = LightFieldConfig
+    measured_once = ("surrogate_accuracy", "surrogate_depth_error", "surrogate_balanced_accuracy", "mean_map_depth_error")
+
+    neuron_um: np.ndarray
+    task: LightFieldTask
+
+    def __init__(self, config: LightFieldConfig, spec: DataSpec) -> None:
+        super().__init__(config, spec)
+        self.colours = spec.image_shape[2]
+        require_memory(training_bytes(config, self.colours), f"a light field of {config.image_side}² cells a plane", "lower image_side")
+        self.example: tuple[list[Capture], list[Capture]] | None = None  # predicted and captured, by layer
+        self.histories: dict = {}
+
+    @classmethod
+    def load_data(cls, config: LightFieldConfig) -> Dataset:
+        options: dict[str, Any] = {name: getattr(config, name) for name in ("validation_fraction", "colour", "image_side")}
+        if config.task == "depth":
+            return load_depth_dataset(config.data, **options)
+        data = load_dataset(config.data, **options)
+        splits = (_relabelled(split, config, data.spec) for split in (data.train, data.validation, data.test))
+        return Dataset(*splits, spec=data.spec, fingerprint=data.fingerprint)  # type: ignore[misc]
+
+    def load_test_split(self, source: str | Path, fingerprint: str) -> Split:
+        if self.config.task == "depth":
+            return load_depth_test_split(str(source), self.spec, fingerprint)
+        return _relabelled(super().load_test_split(source, fingerprint), self.config, self.spec)
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        if self.config.task != "recognise":
+            return self.spec.class_names
+        name = self.config.target_class or self.spec.class_names[0]
+        return f"not {name}", name
+
+    def prepare(self, params: PyTree = None) -> None:
+        config, side = self.config, self.config.image_side
+        rng = np.random.default_rng(config.seed)
+        self.neuron_um = _place_neurons(config, rng) if params is None else params["neuron_um"]
+        colour_axis = (self.colours,) if self.colours > 1 else ()
+        cells = (config.panels, side, side) if config.panels else (len(self.neuron_um),)
+        frame = (side, side, *colour_axis)
+        self.shapes = Shapes(frame, (*cells, *colour_axis), frame)
+        dead = rng.permutation(len(self.neuron_um)) < round(config.dead_fraction * len(self.neuron_um))
+        module = LightFieldNetwork(frame, self.shapes.control_shape, config.layers, len(self.class_names))
+        # Recognition weighs the one class as much as all the rest, taking the classes to be equally common.
+        classes = len(self.spec.class_names)
+        weights = np.array([1 / (classes - 1), 1]) * classes / 2 if config.task == "recognise" else None
+        self.task = LightFieldTask(module, config.logit_scale, dead.reshape(*cells, *(1,) * len(colour_axis)), weights)
+
+    @cached_property
+    def array(self) -> lightfield.NeuronArray:
+        config = self.config
+        options: dict[str, Any] = {"leakage": config.leakage, "shared_polarizers": config.shared_polarizers}
+        if config.panels:
+            return lightfield.plan_panels(config.bench, config.panels, **options)
+        return lightfield.plan_loose(config.bench, self.neuron_um, **options)
+
+    def simulator(self, array: lightfield.NeuronArray) -> Device:
+        return LinearDevice(partial(lightfield.transfer_matrix, array), self.colours)
+
+    @cached_property
+    def nominal(self) -> Device:
+        """The ideal optics, compiled."""
+        return partial(jax.jit(lambda array, inputs, controls: self.simulator(array)(inputs, controls)), self.array)
+
+    def simulated_rig(self) -> LightFieldRig:
+        config = self.config
+        neuron_um = None if config.panels else self.neuron_um
+        return LightFieldRig(config.bench, self.shapes, neuron_um, seed=config.rig_seed, severity=config.severity)
+
+    def scores_through(self, device: Device, params: PyTree, images: Any) -> Any:
+        return self.task.outputs(params["network"], device, images, params.get("statistics"))
+
+    @cached_property
+    def _simulated(self) -> Any:
+        return jax.jit(lambda array, params, images: self.scores_through(self.simulator(array), params, images))
+
+    def simulated_scores(self, params: PyTree, images: np.ndarray) -> np.ndarray:
+        return in_batches(partial(self._simulated, self.array, params), images, 2000)
+
+    def with_statistics(self, network: PyTree, device: Device, images: np.ndarray) -> PyTree:
+        """A run's parameters: the network's, and the relays' statistics as `device` gives them on these images."""
+        statistics = self.task.hidden(network, device, images)[1]
+        return {"network": network, "neuron_um": self.neuron_um} | ({"statistics": statistics} if statistics else {})
+
+    def initial_params(self, data: Dataset) -> PyTree:
+        params = self.task.initial_params(self.config.seed)
+        if self.config.task == "depth":
+            sample = data.train.take(slice(256))
+            estimate = self.task.outputs(params, self.nominal, sample.inputs)
+            params["log_amplification"] = jnp.log(sample.targets[sample.targets > 0].mean() / estimate.mean())
+        return params
+
+    def train_through(self, device_of: Any, tables: PyTree, data: Dataset, checkpoints: Checkpoints) -> PyTree:
+        """Train the network through a differentiable device, `device_of(tables)`."""
+        initial, task = self.initial_params(data), self.task
+        sample = data.train.inputs[np.random.default_rng(0).permutation(data.train.size)[:STATISTICS_IMAGES]]
+        device = partial(jax.jit(lambda tables, inputs, controls: device_of(tables)(inputs, controls)), tables)
+        outputs = jax.jit(lambda tables, params, images: self.scores_through(device_of(tables), params, images))
+        floor = self.config.keep_light * float(traced(task, initial, device, sample[:256])[-1].frames.mean())
+
+        def loss(params: PyTree, tables: PyTree, batch: Split, step: Step) -> tuple[Array, Array]:
+            value, accuracy, level = task.loss_and_level(params, device_of(tables), batch, step)
+            return value + dimness(level, floor), accuracy
+
+        def validate(network: PyTree) -> dict[str, float]:
+            scores = partial(outputs, tables, self.with_statistics(network, device, sample))
+            return task.measure(in_batches(scores, data.validation.inputs, 3000), data.validation.targets)
+
+        options: dict[str, Any] = {"tables": tables, "validate": validate, "project": task.project, "checkpoints": checkpoints}
+        network = fit(loss, initial, data.train, self.config, optimiser=task.optimiser(self.config.learning_rate), **options)
+        return self.with_statistics(network, device, sample)
+
+    def train(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
+        metrics: Metrics = {"neurons": math.prod(self.shapes.control_shape)}
+        self.histories = checkpoints.histories
+        if self.config.task == "depth":
+            mean_map = data.train.targets.sum(axis=0) / np.maximum(np.sum(data.train.targets > 0, axis=0), 1)
+            metrics["mean_map_depth_error"] = self.task.measure(mean_map, data.test.targets)["depth_error"]
+        if self.hardware is None:
+            return self.train_through(self.simulator, self.array, data, checkpoints), metrics
+        params, on_hardware = train_on_hardware(self, data, checkpoints)
+        return params, metrics | on_hardware
+
+    def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:
+        measured = {f"test_{name}": value for name, value in self.task.measure(scores, test.targets).items()}
+        return measured | ({"test_captures": test.size * self.config.layers} if self.hardware is not None else {})
+
+    def layer_frames(self, device: Device, params: PyTree, images: np.ndarray) -> list[Capture]:
+        return traced(self.task, params["network"], device, images, statistics=params.get("statistics"))
+
+    def figures(self, params: PyTree, data: Dataset) -> dict[str, Figure]:
+        network = params["network"]
+        predicted, captured = self.example or (self.layer_frames(self.nominal, params, data.test.inputs[:1]), None)
+        drawn = {
+            "array": pictures.neuron_array(self.neuron_um, network["controls"][0], self.config.bench),
+            "controls": pictures.controls(network, self.neuron_um, bool(self.config.panels)),
+            "layer_outputs": pictures.layer_outputs(predicted, captured),
+        }
+        if self.class_names:
+            drawn["readout_layout"] = pictures.readout_layout(network["layout"], self.class_names)
+        if self.hardware is not None:
+            drawn["accuracy_against_captures"] = pictures.against_captures({self.config.method: self.histories})
+        return drawn
+
+    def result_figures(self, test: Split, scores: np.ndarray) -> dict[str, Figure]:
+        if self.class_names:
+            return super().result_figures(test, scores)
+        return {"depth_maps": pictures.depth_maps(test, scores, Path(self.config.data).name)}
+
+    def design(self, params: PyTree) -> dict[str, np.ndarray]:
+        network = params["network"]
+        design = {name: network[name] for name in ("controls", "input_gain", "output_gain")}
+        design |= {"neuron_um": self.neuron_um, **{name: np.asarray(value) for name, value in vars(self.config.bench).items()}}
+        if self.class_names:
+            design["class_of_pixel"] = network["layout"].argmax(axis=-1)
+        else:
+            design["amplification"] = np.exp(network["log_amplification"])
+        for i in range(self.config.layers - 1):
+            norm = network[f"relays_{i}"]["norm"] | params["statistics"][f"relays_{i}"]["norm"]
+            design |= {f"relay_{i}_{name}": value for name, value in norm.items()}
+        return design
+
+
+def _relabelled(split: Split, config: LightFieldConfig, spec: DataSpec) -> Split:
+    if config.task != "recognise":
+        return split
+    name = config.target_class or spec.class_names[0]
+    if name not in spec.class_names:
+        raise unknown("target_class", name, spec.class_names)
+    return Split(split.inputs, np.int32(split.targets == spec.class_names.index(name)))
+
+
+def _place_neurons(config: LightFieldConfig, rng: np.random.Generator) -> np.ndarray:
+    bench = config.bench
+    if config.panels:
+        return bench.panel_neurons(config.panels)
+    if config.array == "normal-3":
+        return bench.normal_neurons(rng)
+    if config.array == "uniform":
+        return bench.uniform_neurons(rng, config.neurons or 3 * bench.side**2)
+    with reading(config.positions), Path(config.positions).open("rb") as file:
+        neuron_um = np.lib.format.read_array(file, allow_pickle=False).astype(np.float64)
+    if neuron_um.ndim != 2 or neuron_um.shape[1] != 3 or not len(neuron_um) or not np.isfinite(neuron_um).all():
+        raise OptisimError(f"{config.positions} must hold finite positions of shape (neurons, 3), not {neuron_um.shape}")
+    if np.any((neuron_um[:, 2] <= 0) | (neuron_um[:, 2] >= bench.depth_um)):
+        raise OptisimError(f"{config.positions}: every z must lie between the planes, 0 and {bench.depth_um:g} µm")
+    if np.ptp(neuron_um[:, :2]) < bench.pitch_um and len(neuron_um) > 4:
+        raise OptisimError(f"{config.positions}: all neurons lie within one cell of {bench.pitch_um:g} µm. Are they in µm?")
+    return neuron_um
+
+
+def training_bytes(config: LightFieldConfig, colours: int) -> float:
+    """Peak memory: some arrays of one value to a ray, for each layer and colour, and a loose array's crossings."""
+    rays = float(config.image_side) ** 4
+    crossings = 0 if config.panels else (config.neurons or 3 * config.image_side**2) * config.image_side**2
+    return rays * (50 + 24 * colours * config.layers + 200 * bool(config.hardware)) + 50 * crossings

@@ -1,0 +1,52 @@
+"""What the simulated rigs share: hidden optics behind `capture`, and a noisy sensor."""
+
+import zlib
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from optisim.hardware.protocol import Shapes
+
+
+class SimulatedRig(ABC):
+    """Hardware with faults drawn from `seed`. Learners may only `capture`; `expected` is for judging them."""
+
+    faults: PyTree
+
+    def __init__(self, shapes: Shapes, seed: int) -> None:
+        self.input_shape, self.control_shape, self.output_shape = shapes
+        self.seed = seed
+
+    @abstractmethod
+    def expected(self, faults: PyTree, inputs: Array, controls: Array) -> Array:
+        """The frames without noise. Its gradient is the rig's true gradient, which no real rig offers."""
+
+    @abstractmethod
+    def add_noise(self, rng: np.random.Generator, frames: np.ndarray) -> np.ndarray: ...
+
+    @cached_property
+    def _expected(self) -> Any:
+        return jax.jit(self.expected)
+
+    def capture(self, inputs: np.ndarray, controls: np.ndarray) -> np.ndarray:
+        # The noise follows from the request, so that a resumed run and a repeated evaluation see the same.
+        rng = np.random.default_rng([self.seed, zlib.crc32(inputs.tobytes()), zlib.crc32(controls.tobytes())])
+        return self.add_noise(rng, np.asarray(self._expected(self.faults, inputs, controls)))
+
+
+def in_steps(value: Array, bits: int) -> Array:
+    """A value in [0, 1] as a driver of so many bits sets it. The gradient ignores the steps."""
+    levels = 2**bits - 1
+    return value + jax.lax.stop_gradient(jnp.round(value * levels) / levels - value)
+
+
+def sensed(rng: np.random.Generator, light: np.ndarray, full_well: float, read_noise: float, bits: int) -> np.ndarray:
+    """Light in [0, 1] after shot noise and read noise (in electrons), saturation and digitising."""
+    spread = np.sqrt(np.maximum(light, 0) * full_well + read_noise**2) / full_well
+    noisy = light + spread * rng.standard_normal(light.shape, np.float32)
+    return np.round(np.clip(noisy, 0, 1) * (2**bits - 1)) / (2**bits - 1)

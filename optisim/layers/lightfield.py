@@ -1,0 +1,86 @@
+"""A network of light-field layers. One device serves them all, with other controls for each."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from optisim.layers.device import Device, weighted_sums
+from optisim.physics.lightfield import x_activation
+from optisim.physics.numerics import safe_ratio
+
+BOUNDED = ("controls", "input_gain", "output_gain")
+
+
+class Relay(nn.Module):
+    """The electronics between two layers: X-activation, neuron-wise batch normalisation, and the clamp."""
+
+    @nn.compact
+    def __call__(self, frames: Array, measure: bool) -> Array:
+        normalise = nn.BatchNorm(
+            use_running_average=not measure,
+            axis=tuple(range(1, frames.ndim)),
+            momentum=0.0,  # the statistics are those of the last batch that was measured
+            epsilon=1e-10,
+            use_fast_variance=False,
+            scale_init=nn.initializers.constant(0.4),
+            name="norm",
+        )
+        return jnp.clip(normalise(x_activation(frames)), 0, 1)
+
+
+class LightFieldNetwork(nn.Module):
+    """Gives class scores `s / mean(s)`, or with no classes a depth map: the last frame's colours added up."""
+
+    frame_shape: tuple[int, ...]
+    control_shape: tuple[int, ...]
+    layers: int = 1
+    classes: int = 0
+
+    def setup(self) -> None:
+        def mid_range(key: Array, shape: tuple[int, ...]) -> Array:
+            return jax.random.uniform(key, shape, minval=0.3, maxval=0.7)
+
+        gain = nn.initializers.constant(0.8, float)
+        self.controls = self.param("controls", mid_range, (self.layers, *self.control_shape))
+        self.input_gain = self.param("input_gain", gain, (self.layers, *self.frame_shape))
+        self.output_gain = self.param("output_gain", gain, (self.layers, *self.frame_shape))
+        self.relays = [Relay() for _ in range(self.layers - 1)]
+        if self.classes:
+            self.layout = self.param("layout", nn.initializers.normal(0.1, float), (*self.frame_shape[:2], self.classes))
+        else:
+            self.log_amplification = self.param("log_amplification", nn.initializers.zeros, (), float)
+
+    def __call__(self, device: Device, images: Array, softness: Any = None, measure: bool = False) -> tuple[Array, Array]:
+        return self.last_layer(device, self.hidden_layers(device, images, measure), softness)
+
+    def hidden_layers(self, device: Device, images: Array, measure: bool = False) -> Array:
+        """The image that the last layer shows. `measure` normalises by this batch, and keeps its statistics."""
+        shown = jnp.reshape(images, (len(images), *self.frame_shape))
+        for i, relay in enumerate(self.relays):
+            shown = relay(self.output_gain[i] * device(self.input_gain[i] * shown, self.controls[i]), measure)
+        return shown
+
+    def last_layer(self, device: Device, shown: Array, softness: Any = None) -> tuple[Array, Array]:
+        """The outputs, and the camera's mean level. With no `softness`, each pixel counts for one class."""
+        inputs, controls, gain = self.input_gain[-1] * shown, self.controls[-1], self.output_gain[-1]
+        if not self.classes:
+            frames = device(inputs, controls)
+            depth = (gain * frames).reshape(*frames.shape[:3], -1).sum(axis=-1)
+            return jnp.exp(self.log_amplification) * depth, frames.mean()
+
+        layout = jax.nn.one_hot(self.layout.argmax(axis=-1), self.classes)
+        if softness is not None:
+            soft = jax.nn.softmax(self.layout / softness)
+            # Late in the annealing the value is the hard layout's, and only the gradient is soft.
+            layout = jnp.where(softness > 0.2, soft, soft + jax.lax.stop_gradient(layout - soft))
+        layout = layout.reshape(*self.frame_shape[:2], *(1,) * (gain.ndim - 2), self.classes)
+        everywhere = jnp.full((*gain.shape, 1), 1 / gain.size)
+        sums = weighted_sums(device, inputs, controls, jnp.concatenate([gain[..., None] * layout, everywhere], axis=-1))
+        return safe_ratio(sums[:, :-1], sums[:, :-1].mean(axis=1, keepdims=True)), sums[:, -1].mean()
+
+
+def within_bounds(params: PyTree) -> PyTree:
+    return {name: jnp.clip(value, 0, 1) if name in BOUNDED else value for name, value in params.items()}

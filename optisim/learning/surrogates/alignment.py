@@ -1,0 +1,35 @@
+"""Coarse searches that put a surrogate near enough to its rig for gradient descent to finish."""
+
+from typing import Any
+
+import numpy as np
+from scipy.ndimage import gaussian_filter
+from scipy.signal import correlate
+
+ORIENTATIONS = [(bool(i & 1), bool(i & 2), bool(i & 4)) for i in range(8)]
+
+
+def oriented(maps: Any, orientation: Any) -> Any:
+    """Square maps flipped in y, flipped in x and transposed, as the three flags say."""
+    maps = maps[..., ::-1, :] if orientation[0] else maps
+    maps = maps[..., ::-1] if orientation[1] else maps
+    return maps.swapaxes(-1, -2) if orientation[2] else maps
+
+
+def fine_detail(maps: np.ndarray) -> np.ndarray:
+    """What differs between settings, with the broad blur of back-projection taken out."""
+    varying = maps - maps.mean(axis=0)
+    return varying - gaussian_filter(varying, (0, 0, 2.5, 2.5))
+
+
+def best_shift(commanded: np.ndarray, seen: np.ndarray) -> tuple[float, np.ndarray]:
+    """The peak of the correlation over the last two axes, and its (y, x) to a fraction of a cell."""
+    reach = commanded.shape[-1] // 4
+    padded = np.pad(seen, [(0, 0)] * (seen.ndim - 2) + [(reach + 1, reach + 1)] * 2)
+    score = correlate(padded, commanded, mode="valid", method="fft").reshape(2 * reach + 3, -1)
+    y, x = np.add(np.unravel_index(score[1:-1, 1:-1].argmax(), (2 * reach + 1,) * 2), 1)
+    lines = score[y - 1 : y + 2, x], score[y, x - 1 : x + 2]
+    fraction = [np.clip((c - a) / (2 * (2 * b - a - c) + 1e-30), -0.5, 0.5) for a, b, c in lines]
+    return float(score[y, x]), np.array([y, x]) + fraction - reach - 1
+
+

@@ -1,0 +1,160 @@
+"""Rays from a plane of point sources to a plane of detectors, through liquid-crystal neurons.
+
+    T[i, o] = G[i, o] · Π transmission of the neurons that the ray crosses        G = cos⁴θ inside the cone
+
+A ray is a pair (source row, detector row) and a pair (source column, detector column). Ray tables have one
+axis for each pair, because where a ray crosses a plane in y depends on the first alone, and in x on the second.
+"""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from optisim.physics.grids import centred, grid_points
+from optisim.physics.numerics import matmul, pytree, static
+from optisim.physics.polarization import malus
+
+# The logarithm of a closed cell's transmission must stay finite.
+DARKEST = 1e-7
+
+
+@dataclass(frozen=True)
+class Bench:
+    """The source plane at z = 0 and the detector plane at `depth_um`, both of `side`² cells."""
+
+    side: int = 32
+    width_um: float = 92_800.0
+    depth_um: float = 90_000.0
+    field_of_view_rad: float = math.radians(70)  # the cone's full angle
+
+    @property
+    def pitch_um(self) -> float:
+        return self.width_um / self.side
+
+    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The source and detector coordinate of each pair, in cells from the axis."""
+        return np.repeat(centred(self.side), self.side), np.tile(centred(self.side), self.side)
+
+    def gain(self, dy_cells: np.ndarray, dx_cells: np.ndarray) -> np.ndarray:
+        """G for a ray that moves this far sideways."""
+        angle = np.arctan(np.hypot(dy_cells, dx_cells) * self.pitch_um / self.depth_um)
+        return np.cos(angle) ** 4 * (angle <= self.field_of_view_rad / 2)
+
+    def ray_gain(self) -> np.ndarray:
+        """G for every ray, scaled so that a detector reads at most 1 with all sources on and all cells open."""
+        source, detector = self.pairs()
+        gain = self.gain((detector - source)[:, None], detector - source)
+        return gain / gain.reshape((self.side,) * 4).sum(axis=(0, 2)).max()
+
+    def panel_depths(self, panels: int) -> np.ndarray:
+        """Evenly spaced planes, as fractions of the way from the sources to the detectors."""
+        return np.arange(1, panels + 1) / (panels + 1)
+
+    def panel_neurons(self, panels: int) -> np.ndarray:
+        shape = (self.side, self.side)
+        return np.concatenate([grid_points(shape, self.pitch_um, t * self.depth_um) for t in self.panel_depths(panels)])
+
+    def normal_neurons(self, rng: np.random.Generator, panels: int = 3) -> np.ndarray:
+        """Panels whose cells are jittered by half a cell sideways and a tenth of the panels' spacing in depth."""
+        spacing_um = self.depth_um / (panels + 1)
+        jitter = np.clip(rng.normal(size=(panels * self.side**2, 3)), -4, 4)
+        return self.panel_neurons(panels) + jitter * [self.pitch_um / 2, self.pitch_um / 2, spacing_um / 10]
+
+    def uniform_neurons(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Neurons anywhere in the volume that three panels would span."""
+        edge = self.width_um / 2
+        return rng.uniform([-edge, -edge, self.depth_um / 4], [edge, edge, 3 * self.depth_um / 4], (count, 3))
+
+
+@pytree
+class Panels:
+    """Regular panels. A ray is one cell wide, so it shares its light between the cells that it overlaps."""
+
+    gain: Float[Array, "pairs pairs"]
+    weights: Float[Array, "panels pairs side"]
+    leakage: float = static()
+    shared_polarizers: bool = static()
+
+    def along_rays(self, controls: Array) -> Array:
+        if self.shared_polarizers:
+            return malus(sum(map(sample_panel, controls, self.weights, self.weights)), self.leakage)
+        return math.prod(map(sample_panel, malus(controls, self.leakage), self.weights, self.weights))  # type: ignore[return-value,arg-type]
+
+
+@pytree
+class LooseNeurons:
+    """Square cells at any positions, as a list of which ray crosses which neuron, sorted by ray."""
+
+    gain: Float[Array, "pairs pairs"]
+    ray: Int[Array, " crossings"]
+    neuron: Int[Array, " crossings"]
+    leakage: float = static()
+    shared_polarizers: bool = static()
+
+    def summed(self, per_neuron: Array) -> Array:
+        crossed = per_neuron.at[self.neuron].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        total = jax.ops.segment_sum(crossed, self.ray, self.gain.size, indices_are_sorted=True, mode="promise_in_bounds")
+        return total.reshape(self.gain.shape)
+
+    def along_rays(self, controls: Array) -> Array:
+        if self.shared_polarizers:
+            return malus(self.summed(controls), self.leakage)
+        return jnp.exp(self.summed(jnp.log(malus(controls, max(self.leakage, DARKEST)))))
+
+
+NeuronArray = Panels | LooseNeurons
+
+
+def crossing_weights(crossing_cells: Float[ArrayLike, "*rays"], cells: int) -> Float[Array, "*rays cells"]:
+    """How much of a ray each cell of a centred row takes. Differentiable, so a panel's alignment is too."""
+    return jnp.maximum(0, 1 - jnp.abs(jnp.asarray(crossing_cells)[..., None] - centred(cells)))
+
+
+def sample_panel(
+    values: Float[Array, "rows columns"], in_y: Float[Array, "pairs rows"], in_x: Float[Array, "pairs columns"]
+) -> Float[Array, "pairs pairs"]:
+    """A panel's values where each ray crosses it."""
+    return matmul(in_y, matmul(values, in_x.T))
+
+
+def plan_panels(bench: Bench, panels: int, *, leakage: float = 0.0, shared_polarizers: bool = False) -> Panels:
+    """With `shared_polarizers`, one pair of polarisers encloses all cells, and their rotations add."""
+    source, detector = bench.pairs()
+    depth = bench.panel_depths(panels)[:, None]
+    weights = crossing_weights((1 - depth) * source + depth * detector, bench.side)
+    return Panels(jnp.asarray(bench.ray_gain()), weights, leakage, shared_polarizers)
+
+
+def plan_loose(
+    bench: Bench, neuron_um: np.ndarray, *, leakage: float = 0.0, shared_polarizers: bool = False
+) -> LooseNeurons:
+    """Neurons of one pitch a side, centred on (x, y, z) and facing the axis."""
+    gain, (source, detector) = bench.ray_gain(), bench.pairs()
+    rays = []
+    for x, y, z in np.asarray(neuron_um, np.float64) / [bench.pitch_um, bench.pitch_um, bench.depth_um]:
+        crossing = (1 - z) * source + z * detector
+        in_y, in_x = (np.flatnonzero(np.abs(crossing - centre) < 0.5) for centre in (y, x))
+        crossed = (in_y[:, None] * len(source) + in_x).ravel().astype(np.int32)
+        rays.append(crossed[gain.ravel()[crossed] > 0])
+    ray, neuron = np.concatenate(rays), np.repeat(np.arange(len(rays), dtype=np.int32), list(map(len, rays)))
+    order = np.argsort(ray, kind="stable")
+    return LooseNeurons(jnp.asarray(gain), jnp.asarray(ray[order]), jnp.asarray(neuron[order]), leakage, shared_polarizers)
+
+
+def rays_to_matrix(rays: Float[Array, "pairs pairs"]) -> Float[Array, "sources detectors"]:
+    side = math.isqrt(len(rays))
+    return rays.reshape((side,) * 4).swapaxes(1, 2).reshape(rays.shape)
+
+
+def transfer_matrix(array: NeuronArray, controls: Float[ArrayLike, "*cells"]) -> Float[Array, "sources detectors"]:
+    """T for controls in [0, 1], of shape (panels, side, side) or (neurons,). Planes are in row-major order."""
+    return rays_to_matrix(array.gain * array.along_rays(jnp.asarray(controls)))
+
+
+def x_activation(frames: Float[Array, "batch rows columns *colours"]) -> Float[Array, "batch rows columns *colours"]:
+    """Each frame minus itself turned by 180°, which gives light a sign."""
+    return frames - frames[:, ::-1, ::-1]

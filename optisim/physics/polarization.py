@@ -1,0 +1,98 @@
+"""Jones and Mueller calculus, and the liquid-crystal cell that is built from it.
+
+Jones vectors are (E_x, E_y). Angles turn from x towards y. Elements broadcast over leading axes.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Complex, Float, Inexact
+
+from optisim.physics.numerics import einsum, matmul
+
+# The Stokes parameters as quadratic forms of the Jones vector.
+_STOKES_FORMS = np.array([[[1, 0], [0, 1]], [[1, 0], [0, -1]], [[0, 1], [1, 0]], [[0, -1j], [1j, 0]]])
+
+
+def _matrix(a: ArrayLike, b: ArrayLike, c: ArrayLike, d: ArrayLike) -> Array:
+    entries = jnp.stack(jnp.broadcast_arrays(a, b, c, d), axis=-1)
+    return entries.reshape(*entries.shape[:-1], 2, 2).astype(complex)
+
+
+def rotator(angle_rad: ArrayLike) -> Complex[Array, "... 2 2"]:
+    cos, sin = jnp.cos(angle_rad), jnp.sin(angle_rad)
+    return _matrix(cos, -sin, sin, cos)
+
+
+def chain(*elements: Array) -> Array:
+    """One Jones or Mueller matrix for elements listed in the order that light meets them."""
+    total = elements[0]
+    for element in elements[1:]:
+        total = matmul(element, total)
+    return total
+
+
+def _turned(along: ArrayLike, across: ArrayLike, axis_rad: ArrayLike) -> Array:
+    return chain(rotator(jnp.negative(axis_rad)), _matrix(along, 0, 0, across), rotator(axis_rad))
+
+
+def retarder(retardance_rad: ArrayLike, fast_axis_rad: ArrayLike = 0.0) -> Complex[Array, "... 2 2"]:
+    half = 0.5j * jnp.asarray(retardance_rad)
+    return _turned(jnp.exp(-half), jnp.exp(half), fast_axis_rad)
+
+
+def polarizer(axis_rad: ArrayLike = 0.0, leakage: ArrayLike = 0.0) -> Complex[Array, "... 2 2"]:
+    """Passes the power along its axis, and the share `leakage` (one over the extinction ratio) across it."""
+    return _turned(1.0, jnp.sqrt(leakage), axis_rad)
+
+
+def stokes(field: Inexact[ArrayLike, "*batch 2"]) -> Float[Array, "*batch 4"]:
+    return einsum("...a,iab,...b->...i", jnp.conj(field), _STOKES_FORMS, field).real
+
+
+def mueller(jones: Complex[Array, "*batch 2 2"]) -> Float[Array, "*batch 4 4"]:
+    """The same element acting on Stokes vectors, which can also describe partly polarised light."""
+    return einsum("iab,...bc,jcd,...ad->...ij", _STOKES_FORMS, jones, _STOKES_FORMS, jones.conj()).real / 2
+
+
+def malus(control: ArrayLike, leakage: ArrayLike = 0.0) -> Array:
+    """The share of polarised light that a crossed polariser passes after a rotation by π·control/2."""
+    return leakage + (1 - leakage) * jnp.sin(jnp.pi / 2 * control) ** 2
+
+
+def director_tilt(voltage: ArrayLike, threshold_v: float = 1.0, scale_v: float = 1.0) -> Array:
+    """The molecules' tilt towards the field: none below threshold, then π/2 − 2·atan(exp(−(V − V_th)/V_0))."""
+    excess = jnp.maximum(jnp.abs(voltage) - threshold_v, 0)
+    return jnp.pi / 2 - 2 * jnp.arctan(jnp.exp(-excess / scale_v))
+
+
+def cell_retardance(
+    tilt_rad: ArrayLike, thickness_um: float, wavelength_um: float, ordinary: float = 1.5, extraordinary: float = 1.7
+) -> Array:
+    """The retardance of a nematic layer whose molecules tilt out of its plane."""
+    index = (jnp.cos(tilt_rad) ** 2 / extraordinary**2 + jnp.sin(tilt_rad) ** 2 / ordinary**2) ** -0.5
+    return 2 * jnp.pi * thickness_um * (index - ordinary) / wavelength_um
+
+
+def twisted_nematic(retardance_rad: ArrayLike, twist_rad: float = np.pi / 2) -> Complex[Array, "... 2 2"]:
+    """A uniformly twisted layer whose slow axis starts along x. Thick layers act as a rotator."""
+    half = jnp.asarray(retardance_rad) / 2
+    turn = jnp.hypot(twist_rad, half)
+    cos, sinc = jnp.cos(turn), jnp.sinc(turn / jnp.pi)
+    in_its_frame = _matrix(cos + 1j * half * sinc, twist_rad * sinc, -twist_rad * sinc, cos - 1j * half * sinc)
+    return chain(in_its_frame, rotator(twist_rad))
+
+
+def control_from_voltage(
+    voltage: ArrayLike,
+    thickness_um: float = 2.38,
+    wavelength_um: float = 0.55,
+    threshold_v: float = 1.0,
+    scale_v: float = 1.0,
+) -> Array:
+    """The control for which `malus` passes as much as a 90° twisted cell at this voltage does.
+
+    The default thickness is the first Gooch–Tarry maximum, so the control falls from 1 to 0 as the voltage rises.
+    """
+    retardance = cell_retardance(director_tilt(voltage, threshold_v, scale_v), thickness_um, wavelength_um)
+    cell = twisted_nematic(retardance)
+    return 2 / jnp.pi * jnp.arctan2(jnp.abs(cell[..., 1, 0]), jnp.abs(cell[..., 0, 0]))

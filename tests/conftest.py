@@ -1,0 +1,66 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import optisim
+from optisim.cli import main
+
+settings.register_profile(
+    "optisim", derandomize=True, database=None, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("optisim")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def digits():
+    """The embedded sample as stored: bytes, with 6,000 training and 1,000 test images."""
+    with np.load(optisim.data.__path__[0] + "/mnist_sample.npz") as archive:
+        return dict(archive)
+
+
+@pytest.fixture(scope="session")
+def few_digits(digits, tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "few.npz"
+    np.savez(path, **{name: array[: 1000 if "train" in name else 200] for name, array in digits.items()})
+    return path
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command that must succeed, and return its standard output."""
+
+    def run(*words):
+        status = main([str(word) for word in words])
+        captured = capsys.readouterr()
+        assert status == 0, captured.err
+        return captured.out
+
+    return run
+
+
+@pytest.fixture
+def refused(capsys):
+    """Run a command that must fail with a one-line message, and return the message."""
+
+    def run(*words):
+        assert main([str(word) for word in words]) == 1
+        captured = capsys.readouterr()
+        assert not captured.out
+        assert captured.err.count("error:") == 1
+        message = captured.err.splitlines()[-1]
+        assert message.startswith("error: ")
+        return message
+
+    return run
