@@ -4,7 +4,8 @@ from optisim.data import load_dataset
 from optisim.errors import OptisimError
 from optisim.experiments.lightfield import LightFieldConfig
 from optisim.experiments.metasurface import MetasurfaceConfig
+from optisim.experiments.microring import MicroringConfig
 from optisim.run import Run, load_run
 from optisim.training import train
 
-__all__ = ["LightFieldConfig", "MetasurfaceConfig", "OptisimError", "Run", "load_dataset", "load_run", "train"]
+__all__ = ["LightFieldConfig", "MetasurfaceConfig", "MicroringConfig", "OptisimError", "Run", "load_dataset", "load_run", "train"]

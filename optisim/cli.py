@@ -16,6 +16,7 @@ from optisim.reproduce import STUDIES, reproduce
 from optisim.run import load_run
 from optisim.runs.folder import RunFolder
 from optisim.settings import read_toml
+from optisim.spectrum import write_spectrum
 from optisim.training import default_folder, train
 
 
@@ -91,6 +92,11 @@ def _export(args: argparse.Namespace) -> None:
     say(f"wrote {args.to}")
 
 
+def _spectrum(args: argparse.Namespace) -> None:
+    write_spectrum(args.bank, args.to, overwrite=args.overwrite)
+    say(f"wrote {args.to}")
+
+
 def _reproduce(args: argparse.Namespace) -> None:
     overrides = {name: getattr(args, name) for name in ("epochs", "seed") if getattr(args, name) is not None}
     print(reproduce(args.name, args.out, data=args.data, only=args.only, overrides=overrides).table())
@@ -132,6 +138,11 @@ def build_parser() -> Parser:
 
     sub = on_run("export", _export, "write the trained hardware to a file")
     sub.add_argument("--to", type=Path, required=True, metavar="FILE.npz")
+    sub.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
+
+    sub = command("spectrum", _spectrum, "compute a ring bank's through and drop power")
+    sub.add_argument("bank", type=Path, metavar="BANK.toml")
+    sub.add_argument("--to", type=Path, required=True, metavar="FILE.csv|FILE.png")
     sub.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
 
     sub = command("reproduce", _reproduce, "measure a paper's results and print ours beside them")

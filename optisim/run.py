@@ -15,7 +15,7 @@ from optisim.errors import OptisimError
 from optisim.experiments import recipe_for
 from optisim.experiments.recipe import Config, Metrics, Recipe
 from optisim.hardware import Hardware
-from optisim.runs.files import read_json, write_arrays
+from optisim.runs.files import check_target, read_json, write_arrays
 from optisim.runs.folder import RunFolder
 
 
@@ -63,12 +63,9 @@ class Run:
     def export(self, to: str | Path, *, overwrite: bool = False) -> None:
         """Write the trained hardware, in the format of the suffix."""
         to = Path(to)
-        if to.suffix.lower() != ".npz":
-            raise OptisimError(f"cannot export to '{to.name}': the suffix must be .npz")
         if to.resolve() == (self.path / "params.npz").resolve():
             raise OptisimError(f"{to} is the run's own parameter file: choose another name")
-        if to.exists() and not overwrite:
-            raise OptisimError(f"{to} exists: choose another name, or pass --overwrite")
+        check_target(to, [".npz"], overwrite)
         about = {"class_names": np.array(self.recipe.class_names, str), "image_shape": np.array(self.recipe.spec.image_shape)}
         write_arrays(to, self.recipe.design(self.params) | about)
 

@@ -8,10 +8,11 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, get_args, get_origin
+from typing import Any, Literal, Self, TypeVar, get_args, get_origin
 
 from optisim.errors import OptisimError, reading, unknown
 
+S = TypeVar("S", bound="Settings")
 _LIMITS = {"above": operator.gt, "at_least": operator.ge, "below": operator.lt, "at_most": operator.le}
 
 
@@ -33,11 +34,19 @@ class Settings:
     def check(self) -> None:
         """Raise for values that are wrong only in combination."""
 
-    def replace(self, **changes: Any) -> Self:
-        known = [field.name for field in dataclasses.fields(self)]
-        for name in changes.keys() - known:
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in values.keys() - known:
             raise unknown("setting", name, known)
-        return dataclasses.replace(self, **changes)
+        return cls(**values)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.from_dict(vars(self) | changes)
+
+    def part(self, kind: type[S]) -> S:
+        """The settings that this class inherits from `kind`, on their own."""
+        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
 
     def refuse_unused(self, *names: str, unless: str) -> None:
         """Raise if a setting that has no effect here was moved from its default."""

@@ -1,10 +1,11 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 from optisim import OptisimError
-from optisim.learning.loop import Training, fit
+from optisim.learning.loop import Step, Training, fit
 from optisim.learning.objectives import in_batches, random_shift
 from optisim.runs.checkpoint import Checkpoints
 
@@ -47,10 +48,8 @@ def test_batched_inference_returns_every_row_once(count):
 
 
 def test_shifts_keep_the_light_and_stay_in_range():
-    import jax
-
     images = jnp.zeros((50, 9, 7, 1)).at[:, 4, 3].set(1)
-    moved = np.asarray(random_shift(jax.random.key(0), images, 2.0))
+    moved = np.asarray(random_shift(Step(jax.random.key(0), 0.0), images, 2.0))
     np.testing.assert_allclose(moved.sum(axis=(1, 2, 3)), 1, rtol=1e-5)
     offset = moved.sum(axis=(2, 3)) @ np.arange(9) - 4
     assert 1.5 < np.abs(offset).max() <= 2

@@ -3,9 +3,10 @@
 from optisim.errors import unknown
 from optisim.experiments.lightfield import LightFieldRecipe
 from optisim.experiments.metasurface import MetasurfaceRecipe
+from optisim.experiments.microring import MicroringRecipe
 from optisim.experiments.recipe import Recipe
 
-_RECIPES: list[type[Recipe]] = [MetasurfaceRecipe, LightFieldRecipe]
+_RECIPES: list[type[Recipe]] = [MetasurfaceRecipe, LightFieldRecipe, MicroringRecipe]
 RECIPES = {recipe.config_type.system: recipe for recipe in _RECIPES}
 
 

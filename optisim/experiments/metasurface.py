@@ -51,7 +51,7 @@ class MetasurfaceConfig(Config):
                   "detector_distance_um": 600.0, "epochs": 12, "batch_size": 100, "learning_rate": 0.2},
         "paper": {"epochs": 30, "learning_rate": 0.2, "logit_scale": 50.0},
         "paper-differential": {"detection": "differential", "surfaces": 2, "logit_scale": 20.0, "epochs": 40, "learning_rate": 0.3},
-        "best": {"detection": "differential", "pairs": 8, "surfaces": 16, "logit_scale": 40.0, "epochs": 30, "learning_rate": 0.2},
+        "best": {"detection": "differential", "pairs": 8, "surfaces": 16, "logit_scale": 40.0, "detector_distance_um": 600.0, "epochs": 40, "batch_size": 750, "learning_rate": 0.8, "shift_pixels": 1.0},
     }
 
     def check(self) -> None:
@@ -102,7 +102,7 @@ class MetasurfaceRecipe(Recipe[MetasurfaceConfig]):
         return in_batches(partial(self._jitted_scores, params, self.geometry), images, 10_000)
 
     def loss(self, params: PyTree, geometry: diffraction.Geometry, batch: Split, step: Step) -> tuple[Array, Array]:
-        images = random_shift(step.key, batch.inputs, self.config.shift_pixels)
+        images = random_shift(step, batch.inputs, self.config.shift_pixels)
         return cross_entropy(self.config.logit_scale * self._scores(params, geometry, images), batch.targets)
 
     def initial_params(self) -> PyTree:

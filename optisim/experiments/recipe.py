@@ -45,7 +45,7 @@ class Config(Training):
             raise unknown("preset", name, cls.presets)
         if (system := changes.pop("system", cls.system)) != cls.system:
             raise OptisimError(f"these settings are for the system '{system}', not '{cls.system}'")
-        return cls().replace(**{**cls.presets[name], **changes})
+        return cls.from_dict({**cls.presets[name], **changes})
 
     def as_dict(self) -> dict[str, Any]:
         return {"system": self.system, **dataclasses.asdict(self)}

@@ -2,15 +2,16 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from optisim.hardware.protocol import Shapes
+from optisim.physics.numerics import rounded
 
 
 class SimulatedRig(ABC):
@@ -29,6 +30,9 @@ class SimulatedRig(ABC):
     @abstractmethod
     def add_noise(self, rng: np.random.Generator, frames: np.ndarray) -> np.ndarray: ...
 
+    def true_device(self, faults: PyTree) -> Callable[[Array, Array], Array]:
+        return partial(self.expected, faults)
+
     @cached_property
     def _expected(self) -> Any:
         return jax.jit(self.expected)
@@ -41,8 +45,7 @@ class SimulatedRig(ABC):
 
 def in_steps(value: Array, bits: int) -> Array:
     """A value in [0, 1] as a driver of so many bits sets it. The gradient ignores the steps."""
-    levels = 2**bits - 1
-    return value + jax.lax.stop_gradient(jnp.round(value * levels) / levels - value)
+    return rounded(value, 1 / (2**bits - 1))
 
 
 def sensed(rng: np.random.Generator, light: np.ndarray, full_well: float, read_noise: float, bits: int) -> np.ndarray:

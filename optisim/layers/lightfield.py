@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 
 from optisim.layers.device import Device, weighted_sums
 from optisim.physics.lightfield import x_activation
-from optisim.physics.numerics import safe_ratio
+from optisim.physics.numerics import safe_ratio, straight_through
 
 BOUNDED = ("controls", "input_gain", "output_gain")
 
@@ -75,7 +75,7 @@ class LightFieldNetwork(nn.Module):
         if softness is not None:
             soft = jax.nn.softmax(self.layout / softness)
             # Late in the annealing the value is the hard layout's, and only the gradient is soft.
-            layout = jnp.where(softness > 0.2, soft, soft + jax.lax.stop_gradient(layout - soft))
+            layout = jnp.where(softness > 0.2, soft, straight_through(soft, layout))
         layout = layout.reshape(*self.frame_shape[:2], *(1,) * (gain.ndim - 2), self.classes)
         everywhere = jnp.full((*gain.shape, 1), 1 / gain.size)
         sums = weighted_sums(device, inputs, controls, jnp.concatenate([gain[..., None] * layout, everywhere], axis=-1))

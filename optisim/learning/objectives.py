@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
+
+from optisim.learning.loop import Step
 
 
 def cross_entropy(logits: Float[Array, "batch classes"], labels: Int[Array, " batch"]) -> tuple[Array, Array]:
@@ -22,16 +24,16 @@ def dimness(level: Array, floor: Array | float) -> Array:
 
 
 def random_shift(
-    key: PRNGKeyArray, images: Float[Array, "batch height width channels"], pixels: float
+    step: Step, images: Float[Array, "batch height width channels"], pixels: float
 ) -> Float[Array, "batch height width channels"]:
-    """Move each image by up to `pixels` each way, interpolating, with darkness coming in at the edges."""
+    """Move each image by up to `pixels` each way at first, and by less as training goes on, down to nothing."""
     if not pixels:
         return images
 
     def weights(offset: Array, size: int) -> Array:
         return jnp.maximum(0, 1 - jnp.abs(jnp.arange(size)[:, None] - jnp.arange(size) - offset[:, None, None]))
 
-    down, right = jax.random.uniform(key, (2, len(images)), minval=-pixels, maxval=pixels)
+    down, right = pixels * (1 - step.progress) * jax.random.uniform(step.key, (2, len(images)), minval=-1)
     moved = jnp.einsum("byh,bhwc->bywc", weights(down, images.shape[1]), images)
     return jnp.einsum("bxw,bywc->byxc", weights(right, images.shape[2]), moved)
 

@@ -38,23 +38,26 @@ class MirrorSum:
     def __call__(
         self, cos: Float[Array, "surfaces apertures"], sin: Float[Array, "surfaces apertures"]
     ) -> Complex[Array, "surfaces detectors sources"]:
+        # One surface at a time stays in the processor's cache.
+        return jax.lax.map(lambda parts: self._one_surface(*parts), (cos, sin))
+
+    def _one_surface(self, cos: Array, sin: Array) -> Array:
         images = [
-            _modulate(cos[:, index].swapaxes(0, 1), sin[:, index].swapaxes(0, 1), *fields)
+            _modulate(cos[index], sin[index], *fields)
             for index, fields in zip(self.aperture_index, self.outgoing, strict=True)
         ]
         parities = [self._convolve(field, *divmod(i, 2)) for i, field in enumerate(_butterfly(images))]
-        quadrants = jnp.stack(_butterfly(parities))  # (4, half height, surfaces, detectors, half width)
-        by_source = quadrants.transpose(2, 3, 0, 1, 4).reshape(*quadrants.shape[2:4], -1)
-        return by_source[..., self.source_index]
+        quadrants = jnp.stack(_butterfly(parities))  # (4, half height, detectors, half width)
+        return quadrants.transpose(2, 0, 1, 3).reshape(quadrants.shape[2], -1)[:, self.source_index]
 
     def _convolve(self, field: Array, odd_y: int, odd_x: int) -> Array:
-        rows, surfaces, _, columns = field.shape
+        rows, _, columns = field.shape
         spectrum = einsum("fy,yc->fc", self.analysis[odd_y], field.reshape(rows, -1))
         spectrum = einsum("fck,fks->fcs", spectrum.reshape(len(spectrum), -1, columns), self.kernel[odd_x])
         parts = einsum("yf,fc->yc", self.synthesis[odd_y], spectrum.reshape(len(spectrum), -1))
-        parts = parts.reshape(len(parts), surfaces, 2, -1, 2, spectrum.shape[-1] // 2)
-        real = parts[:, :, 0, :, 0] - parts[:, :, 1, :, 1]
-        return jax.lax.complex(real, parts[:, :, 0, :, 1] + parts[:, :, 1, :, 0])
+        # Real and imaginary parts of the field, times real and imaginary parts of the kernel.
+        parts = parts.reshape(len(parts), 2, -1, 2, spectrum.shape[-1] // 2)
+        return jax.lax.complex(parts[:, 0, :, 0] - parts[:, 1, :, 1], parts[:, 0, :, 1] + parts[:, 1, :, 0])
 
 
 def _butterfly(four: list[Array]) -> list[Array]:
@@ -65,18 +68,18 @@ def _butterfly(four: list[Array]) -> list[Array]:
 
 @jax.custom_vjp
 def _modulate(cos: Array, sin: Array, with_cos: Array, with_sin: Array) -> Array:
-    return cos[:, :, None] * with_cos[:, None] + sin[:, :, None] * with_sin[:, None]
+    return cos[:, None] * with_cos + sin[:, None] * with_sin
 
 
 def _modulate_backward(inputs: tuple[Array, ...], cotangent: Array) -> tuple[Array, ...]:
     cos, sin, *tables = inputs
 
     def over_detectors(table: Array) -> Array:
-        terms = cotangent * table[:, None]
+        terms = cotangent * table
         # XLA's CPU reduction over a middle axis is ten times slower than the sum written out.
-        return sum(jnp.unstack(terms, axis=2), jnp.zeros(())) if terms.shape[2] <= 80 else terms.sum(2)
+        return sum(jnp.unstack(terms, axis=1), jnp.zeros(())) if terms.shape[1] <= 80 else terms.sum(1)
 
-    return *map(over_detectors, tables), *((cotangent * part[:, :, None]).sum(1) for part in (cos, sin))
+    return *map(over_detectors, tables), *(cotangent * part[:, None] for part in (cos, sin))
 
 
 _modulate.defvjp(lambda *inputs: (_modulate(*inputs), inputs), _modulate_backward)

@@ -43,3 +43,13 @@ def safe_ratio(numerator: ArrayLike, denominator: ArrayLike) -> Array:
     # The gradient squares the denominator, which underflows for faint light unless it is rescaled first.
     scale = jax.lax.stop_gradient(jnp.where(dark, 1, denominator))
     return jnp.where(dark, 0, (numerator / scale) / jnp.where(dark, 1, denominator / scale))
+
+
+def straight_through(ideal: Array, actual: Array) -> Array:
+    """The value of `actual` with the gradient of `ideal`, to train through steps and solvers."""
+    return jax.lax.stop_gradient(actual) + (ideal - jax.lax.stop_gradient(ideal))
+
+
+def rounded(value: Array, step: ArrayLike) -> Array:
+    """The nearest multiple of `step`, with the gradient of the value itself."""
+    return straight_through(value, jnp.round(value / step) * step)

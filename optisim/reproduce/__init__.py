@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from optisim.errors import OptisimError, unknown
-from optisim.reproduce import metasurface
+from optisim.reproduce import lightfield, metasurface, microring
 from optisim.reproduce.study import Study
 from optisim.runs.files import write_text
 
-STUDIES = {"metasurface": metasurface}
+STUDIES = {"metasurface": metasurface, "lightfield": lightfield, "microring": microring}
 
 
 def reproduce(

@@ -1,8 +1,10 @@
 """Writing files so that a kill at any moment leaves the old file or the new one, never a part."""
 
+import csv
+import io
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -27,6 +29,27 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def check_target(path: Path, suffixes: Collection[str], overwrite: bool) -> str:
+    """The suffix of a file that a user asked for, if it is one of these and the name is free."""
+    if path.suffix.lower() not in suffixes:
+        raise OptisimError(f"cannot write '{path.name}': the suffix must be {' or '.join(suffixes)}")
+    if path.exists() and not overwrite:
+        raise OptisimError(f"{path} exists: choose another name, or pass --overwrite")
+    return path.suffix.lower()
+
+
+def write_csv(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def cell(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else value
+
+    text = io.StringIO()
+    rows = [list(columns), *zip(*columns.values(), strict=True)]
+    csv.writer(text, lineterminator="\n").writerows(map(cell, row) for row in rows)
+    write_text(path, text.getvalue())
 
 
 def write_text(path: Path, text: str) -> None:

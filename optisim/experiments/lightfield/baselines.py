@@ -20,7 +20,7 @@ from optisim.layers.device import Device
 from optisim.learning.functional import EXPOSURE_FRAMES, drawn_batches, traced
 from optisim.learning.loop import Optimisation, Step, Training, fit
 from optisim.learning.surrogates.base import piecewise_linear
-from optisim.physics.numerics import einsum, matmul
+from optisim.physics.numerics import einsum, matmul, straight_through
 from optisim.runs.checkpoint import Checkpoints
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ def physics_aware(recipe: "LightFieldRecipe", initial: PyTree, data: Dataset, ch
         def device(inputs: Array, controls: Array) -> Array:
             modelled, frames = recipe.simulator(array)(inputs, controls), next(captured)
             modelled *= jax.lax.stop_gradient(frames.mean() / (modelled.mean() + 1e-12))
-            return frames + modelled - jax.lax.stop_gradient(modelled)
+            return straight_through(modelled, frames)
 
         return task.loss(params, device, batch[0], step)
 

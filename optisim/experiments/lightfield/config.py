@@ -24,6 +24,7 @@ class LightFieldConfig(BenchConfig):
     neurons: int = setting(0, "uniform array: how many; 0 is as many as three panels have", at_least=0)
     positions: str = setting("", "custom array: a .npy file of (x, y, z) in µm, one row to a neuron")
     dead_fraction: float = setting(0.0, "Bernoulli array: share of neurons stuck clear", at_least=0, at_most=1)
+    freeze_controls: bool = setting(False, "keep the random starting controls, to see what the electronics alone do")
     colour: bool = setting(False, "give red, green and blue their own cells, if the images have colour")
     layers: int = setting(1, "passes through the optics, joined by X-activation", at_least=1, at_most=32)
     task: Literal["classify", "recognise", "depth"] = setting("classify", "what the last frame is read as")
@@ -33,7 +34,7 @@ class LightFieldConfig(BenchConfig):
     field_of_view_rad: float = setting(Bench.field_of_view_rad, "full angle of a source's cone", above=0, at_most=math.pi)
     leakage: float = setting(0.0, "share of the light that crossed polarisers pass", at_least=0, below=1)
     shared_polarizers: bool = setting(False, "enclose all cells in one pair of polarisers, so that rotations add")
-    logit_scale: float = setting(30.0, "multiplies the scores in the loss", above=0)
+    logit_scale: float = setting(40.0, "multiplies the scores in the loss", above=0)
     method: Method = setting("functional", "hardware: functional learning, or a baseline with as many captures")
     surrogate: Literal["physics", "fnn"] = setting("physics", "hardware: physics-shaped, or the paper's network")
     cnn_depth: int = setting(2, "fnn: layers of its CNN; the paper has 5", at_least=0)
@@ -42,8 +43,9 @@ class LightFieldConfig(BenchConfig):
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "quick": {"epochs": 8, "batch_size": 100, "learning_rate": 0.03},
-        "paper": {"epochs": 16, "batch_size": 200, "learning_rate": 0.03},
+        "paper": {"epochs": 16, "batch_size": 300, "learning_rate": 0.06},
         "two-layer": {"layers": 2, "epochs": 14, "batch_size": 200, "learning_rate": 0.03},
+        "recognition": {"task": "recognise", "colour": True, "epochs": 6, "batch_size": 500, "learning_rate": 0.06},
         "cifar": {"layers": 3, "colour": True, "epochs": 6, "batch_size": 200, "learning_rate": 0.03},
         "depth": {"task": "depth", "data": "synthetic-depth", "layers": 4, "colour": True, "image_side": 16, "epochs": 20, "batch_size": 100, "learning_rate": 0.03},
     }
@@ -70,7 +72,7 @@ class LightFieldConfig(BenchConfig):
         if not self.hardware:
             self.refuse_unused("method", "surrogate", unless="there is hardware")
             return
-        self.refuse_unused("leakage", "shared_polarizers", unless="the simulator is used without hardware")
+        self.refuse_unused("leakage", "shared_polarizers", "freeze_controls", unless="the simulator is used without hardware")
         if self.method != "functional":
             self.refuse_unused("surrogate", "dither", "surrogate_steps", "control_steps", unless="method is functional")
         if self.surrogate == "fnn" and not self.panels:

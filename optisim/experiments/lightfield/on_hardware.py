@@ -107,7 +107,7 @@ def _gradient_cosines(
         return recipe.task.judge(recipe.task.outputs(params | {"controls": controls}, device, batch.inputs), batch.targets)[0]
 
     believed = jax.jit(lambda params, batch: jax.grad(loss)(params["controls"], params, model, batch))
-    true = jax.jit(lambda faults, params, batch: jax.grad(loss)(params["controls"], params, partial(rig.expected, faults), batch))
+    true = jax.jit(lambda faults, params, batch: jax.grad(loss)(params["controls"], params, rig.true_device(faults), batch))
     batch = sample.take(slice(COSINE_IMAGES))
     points = {"gradient_cosine": network, "gradient_cosine_at_start": initial}
     return {name: gradient_cosine(believed(params, batch), true(rig.faults, params, batch)) for name, params in points.items()}

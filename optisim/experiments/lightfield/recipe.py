@@ -82,7 +82,7 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         # Recognition weighs the one class as much as all the rest, taking the classes to be equally common.
         classes = len(self.spec.class_names)
         weights = np.array([1 / (classes - 1), 1]) * classes / 2 if config.task == "recognise" else None
-        self.task = LightFieldTask(module, config.logit_scale, dead.reshape(*cells, *(1,) * len(colour_axis)), weights)
+        self.task = LightFieldTask(module, config.logit_scale, dead.reshape(*cells, *(1,) * len(colour_axis)), weights, config.freeze_controls)
 
     @cached_property
     def array(self) -> lightfield.NeuronArray:

@@ -16,7 +16,7 @@ from optisim.learning.loop import Step
 from optisim.learning.objectives import cross_entropy
 
 FINAL_SOFTNESS = 0.1
-LAYOUT_RATE = 1.0
+LAYOUT_RATE = 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +27,7 @@ class LightFieldTask:
     logit_scale: float
     dead: np.ndarray
     class_weights: np.ndarray | None = None
+    freeze_controls: bool = False
 
     def _apply(self, params: PyTree, statistics: PyTree, method: str, *arguments: Any, **options: Any) -> Any:
         variables = {"params": params} | ({"batch_stats": statistics} if statistics else {})
@@ -40,10 +41,12 @@ class LightFieldTask:
     def optimiser(self, learning_rate: float) -> optax.GradientTransformation:
         """Adam, with larger steps for the layout's logits, which have no bounds to be measured against."""
 
-        def faster_layout(updates: PyTree, params: PyTree) -> PyTree:
-            return {name: LAYOUT_RATE * update if name == "layout" else update for name, update in updates.items()}
+        rates = {"layout": LAYOUT_RATE, "controls": float(not self.freeze_controls)}
 
-        return optax.chain(optax.adam(learning_rate), optax.stateless(faster_layout))
+        def rescaled(updates: PyTree, params: PyTree) -> PyTree:
+            return {name: optax.tree.scale(rates.get(name, 1), update) for name, update in updates.items()}
+
+        return optax.chain(optax.adam(learning_rate), optax.stateless(rescaled))
 
     def project(self, params: PyTree) -> PyTree:
         return within_bounds(params) | {"controls": jnp.where(self.dead, 1, jnp.clip(params["controls"], 0, 1))}

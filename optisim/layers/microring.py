@@ -1,0 +1,112 @@
+"""Flax layers that run on ring banks, and putting a trained model's layers onto them."""
+
+import warnings
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
+from jaxtyping import Array, PyTree
+
+from optisim.errors import OptisimError
+from optisim.layers.ring_chip import Programmed, RingChip
+
+# The attribute through which each Flax layer lets its product be replaced, and the product.
+_PRODUCTS: dict[type, tuple[str, Callable[..., Array]]] = {
+    nn.Dense: ("dot_general", jax.lax.dot_general),
+    nn.Conv: ("conv_general_dilated", jax.lax.conv_general_dilated),
+}
+
+
+def layer_number(path: tuple[str, ...]) -> int:
+    """Gives each layer banks, and so faults, of its own."""
+    return zlib.crc32("/".join(path).encode()) >> 1
+
+
+def _warn_unreached(name: str, count: Array) -> None:
+    if count.any():
+        warnings.warn(f"{name}: calibration did not reach {count.max()} weights", RuntimeWarning, stacklevel=1)
+
+
+def _use_banks(layer: nn.Module, chip: RingChip) -> None:
+    attribute, product = next(entry for kind, entry in _PRODUCTS.items() if isinstance(layer, kind))
+
+    def on_banks(inputs: Array, kernel: Array, *geometry: Any, **options: Any) -> Array:
+        weights, programmed = chip.realise(kernel, layer_number(layer.path))
+        recorded = layer.sow("calibration", "banks", programmed, reduce_fn=lambda _, new: new) if not layer.is_initializing() else True
+        if not recorded and chip.programming == "joint":
+            jax.debug.callback(partial(_warn_unreached, "/".join(layer.path) or "layer"), programmed.unreached)
+        options["precision"] = jax.lax.Precision.HIGHEST
+        positive = jnp.where(inputs >= 0, inputs, 0)
+        result = product(positive, weights, *geometry, **options)
+        # Light has no sign: negative inputs take a second pass, which the electronics subtract.
+        return result - product(positive - inputs, weights, *geometry, **options)
+
+    object.__setattr__(layer, attribute, on_banks)
+
+
+class RingDense(nn.Dense):
+    """`nn.Dense` on ring banks, with the same parameters. The bias is electronic."""
+
+    chip: RingChip = RingChip()
+
+    def __post_init__(self) -> None:
+        _use_banks(self, self.chip)
+        super().__post_init__()
+
+
+class RingConv(nn.Conv):
+    """`nn.Conv` on ring banks, with the same parameters: one patch at a time passes through every kernel's banks."""
+
+    chip: RingChip = RingChip()
+
+    def __post_init__(self) -> None:
+        _use_banks(self, self.chip)
+        super().__post_init__()
+
+
+class OnBanks(NamedTuple):
+    """A Flax model whose dense and convolution layers run on banks. It takes the model's own variables."""
+
+    model: nn.Module
+    chip: RingChip
+    only: tuple[str, ...] | None = None  # layer paths, such as "Conv_0"; None means all
+
+    def apply(self, variables: PyTree, *args: Any, **kwargs: Any) -> Any:
+        def intercept(call: Callable, args: Any, kwargs: Any, context: Any) -> Any:
+            layer = context.module
+            chosen = self.only is None or "/".join(layer.path) in self.only
+            if isinstance(layer, tuple(_PRODUCTS)) and context.method_name == "__call__" and chosen:
+                _use_banks(layer, self.chip)
+            return call(*args, **kwargs)
+
+        with nn.intercept_methods(intercept):
+            return self.model.apply(variables, *args, **kwargs)
+
+    def calibration(self, variables: PyTree, *args: Any, **kwargs: Any) -> dict[str, Programmed]:
+        """Heater powers, weights and misses, by layer. The arguments are an example call of the model."""
+        recorded = jax.jit(lambda: self.apply(variables, *args, mutable="calibration", **kwargs)[1])()
+        return {"/".join(path[:-1]): banks for path, banks in flatten_dict(recorded.get("calibration", {})).items()}
+
+
+def convert(
+    model: nn.Module, variables: PyTree, *args: Any, chip: RingChip | None = None, only: tuple[str, ...] | None = None, **kwargs: Any
+) -> OnBanks:
+    """Put a trained model onto banks, and refuse if calibration cannot reach its weights."""
+    converted = OnBanks(model, chip or RingChip(), only)
+    layers = converted.calibration(variables, *args, **kwargs)
+    for name in set(only or ()) - set(layers):
+        raise OptisimError(f"the model has no dense or convolution layer called {name}")
+    if not layers:
+        raise OptisimError("the model has no dense or convolution layer to put on banks")
+    for name, banks in layers.items():
+        if banks.unreached and converted.chip.programming == "joint":
+            raise OptisimError(
+                f"{name}: calibration did not reach {banks.unreached} of {banks.miss.size} weights (the worst is "
+                f"{jnp.abs(banks.miss).max():.2g} off): lower weight_range, or raise channel_spacing or heater_bias_mw"
+            )
+    return converted

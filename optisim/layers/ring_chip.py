@@ -1,0 +1,175 @@
+"""A chip of identical weight banks: their design, their heaters and faults, and programming them."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from optisim.errors import OptisimError
+from optisim.physics import microring
+from optisim.physics.grids import centred
+from optisim.physics.numerics import matmul, rounded, straight_through
+from optisim.settings import Settings, setting
+
+# A calibrated weight that is further than this from its target counts as not reached.
+REACHED = 5e-4
+BANKS_AT_ONCE = 256
+
+
+class Programmed(NamedTuple):
+    heater_mw: Float[Array, "banks rings"]
+    weights: Float[Array, "banks rings"]  # what the banks then give, with the heaters' steps and the drift
+    miss: Float[Array, "banks rings"]  # how far calibration itself ended from each target
+
+    @property
+    def unreached(self) -> Array:
+        return jnp.sum(~(jnp.abs(self.miss) <= REACHED))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RingChip(Settings):
+    """Ring j of each bank weights channel j. The thermal defaults are illustrative, not measured."""
+
+    rings: int = setting(9, "rings, and so wavelengths, in a bank", at_least=1, at_most=128)
+    radius_um: float = setting(6.0, "nominal ring radius", at_least=1)
+    coupling: float = setting(0.04, "power coupling of both couplers", above=0, below=1)
+    loss_db_cm: float = setting(3.0, "propagation loss in rings and buses", at_least=0)
+    bus_um: float = setting(30.0, "length of bus between neighbouring rings", above=0)
+    channel_spacing: float = setting(8.0, "distance between channels, in linewidths", above=0)
+    heater_mw_per_pi: float = setting(20.0, "heater power for a round-trip phase of π", above=0)
+    heater_bias_mw: float = setting(10.0, "heater power that brings a ring onto its channel; the limit is twice this", above=0)
+    heater_crosstalk: float = setting(0.03, "share of a heater's effect on its neighbour; it falls geometrically", at_least=0, below=1)
+    tuning_bits: int = setting(16, "resolution of the heater drivers", at_least=1, at_most=24)
+    scatter_um: float = setting(2e-4, "standard deviation of the resonances as made; calibration sees it", at_least=0)
+    drift_k: float = setting(0.0, "change of temperature since calibration")
+    drift_um_per_k: float = setting(8e-5, "red shift of the resonances with temperature")
+    chip_seed: int = setting(0, "draws the scatter", at_least=0)
+    programming: Literal["joint", "ring-by-ring"] = setting("joint", "calibrate each bank as a whole, or each ring as if alone")
+    weight_range: float = setting(0.8, "the ring weight that stands for a bank's largest", above=0, at_most=1)
+    weight_bits: float = setting(10.96, "precision of the weights: steps of 2/2^bits on [−1, 1]", at_least=1, at_most=24)
+    scale_weights: bool = setting(True, "scale each bank to the full range before rounding its weights")
+
+    def check(self) -> None:
+        if self.rings > 1 and self.rings * self.channel_spacing > self.finesse:
+            raise OptisimError(
+                f"{self.rings} channels {self.channel_spacing:g} linewidths apart alias across the free spectral "
+                f"range of {self.finesse:.1f} linewidths: use fewer rings, a smaller channel_spacing or a weaker coupling"
+            )
+
+    @property
+    def alpha(self) -> float:
+        return float(microring.field_transmission(2 * math.pi * self.radius_um, self.loss_db_cm))  # type: ignore[arg-type]
+
+    @property
+    def finesse(self) -> float:
+        return float(microring.finesse(self.coupling, self.coupling, self.alpha))  # type: ignore[arg-type]
+
+    @property
+    def free_spectral_range_um(self) -> float:
+        guide = microring.Waveguide()
+        return float(microring.free_spectral_range_um(guide.center_wavelength_um, self.radius_um, guide.n_group))  # type: ignore[arg-type]
+
+    @property
+    def channel_um(self) -> np.ndarray:
+        spacing_um = self.channel_spacing * self.free_spectral_range_um / self.finesse
+        return microring.Waveguide().center_wavelength_um + centred(self.rings, spacing_um)
+
+    @property
+    def heating(self) -> np.ndarray:
+        """Radians on each ring for a milliwatt in each heater."""
+        distance = np.abs(np.subtract.outer(np.arange(self.rings), np.arange(self.rings)))
+        return np.pi / self.heater_mw_per_pi * self.heater_crosstalk**distance
+
+    def bank(self, wavelength_um: np.ndarray | None = None) -> microring.Bank:
+        """Each ring is sized to resonate on its own channel, so tuning phases are detunings from it."""
+        wavenumber = microring.Waveguide().wavenumber(self.channel_um)
+        order = np.round(wavenumber.mean() * self.radius_um)
+        coupling, bus = np.full(self.rings, self.coupling), np.full(self.rings - 1, self.bus_um)
+        losses = {"ring_loss_db_cm": self.loss_db_cm, "bus_loss_db_cm": self.loss_db_cm}
+        wavelength_um = self.channel_um if wavelength_um is None else wavelength_um
+        return microring.plan_bank(wavelength_um, order / wavenumber, coupling, coupling, bus, bus, **losses)  # type: ignore[arg-type]
+
+    def shift_rad(self, shift_um: ArrayLike) -> ArrayLike:
+        return 2 * np.pi * shift_um / self.free_spectral_range_um
+
+    def scatter_rad(self, banks: int, layer: int = 0) -> Float[Array, "banks rings"]:
+        """How far each ring came out from its design. `layer` tells apart the banks of different layers."""
+        key = jax.random.fold_in(jax.random.key(self.chip_seed), layer)
+        return self.shift_rad(self.scatter_um) * jax.random.normal(key, (banks, self.rings))
+
+    def detuning_rad(self, heater_mw: Array, scatter_rad: Array) -> Array:
+        return matmul(heater_mw - self.heater_bias_mw, self.heating) + scatter_rad
+
+    def weights_at(self, heater_mw: Array, scatter_rad: Array, *, balanced: bool = True) -> Array:
+        """What banks give for these heater powers, differentiably, with the drivers' steps and the drift."""
+        stepped = rounded(heater_mw, 2 * self.heater_bias_mw / (2**self.tuning_bits - 1))
+        detuning = self.detuning_rad(stepped, scatter_rad) + self.shift_rad(self.drift_k * self.drift_um_per_k)
+        return microring.bank_weights(self.bank(), detuning, balanced=balanced)
+
+    @partial(jax.jit, static_argnames=("self", "balanced"))
+    def program(self, target: Float[Array, "banks rings"], scatter_rad: Array, *, balanced: bool = True) -> Programmed:
+        """Heater powers for target weights. Whatever is out of reach shows in `miss` and `unreached`."""
+        bank, ring = self.bank(), (self.coupling, self.coupling, self.alpha)
+        target = jax.lax.stop_gradient(jnp.asarray(target, float))
+        alone = microring.detuning_for(target, *ring, balanced=balanced)
+        halfway = np.pi * self.channel_spacing / self.finesse
+        alone = jnp.where(jnp.isnan(alone), jnp.where(target > 0.5, 0, halfway), jnp.minimum(alone, halfway))
+
+        def calibrated(target: Array, guess: Array) -> Array:
+            return microring.solve_tuning(bank, target, guess, balanced=balanced)
+
+        def error(detuning: Array) -> Array:
+            return microring.bank_weights(bank, detuning, balanced=balanced) - target
+
+        def from_guess(guess: Array) -> Array:
+            return jax.lax.map(lambda pair: calibrated(*pair), (target, guess), batch_size=BANKS_AT_ONCE)
+
+        def retried(side: Array, detuning: Array) -> Array:
+            other = from_guess(jnp.where(jnp.abs(error(detuning)).max(1, keepdims=True) > REACHED, side * alone, detuning))
+            better = jnp.abs(error(other)).max(axis=1) < jnp.abs(error(detuning)).max(axis=1)
+            return jnp.where(better[:, None], other, detuning)
+
+        detuning = -alone
+        if self.programming == "joint":
+            # A ring gives a weight on either side of its channel. Banks that stall try other sides.
+            alternate = (-1.0) ** np.arange(self.rings)
+            sides = jnp.asarray(np.stack([-np.ones(self.rings), np.ones(self.rings), alternate, -alternate]))
+            detuning = jax.lax.fori_loop(0, len(sides), lambda i, so_far: retried(sides[i], so_far), detuning)
+        heater_mw = self.heater_bias_mw + matmul(detuning - scatter_rad, np.linalg.inv(self.heating))
+        heater_mw = jnp.clip(heater_mw, 0, 2 * self.heater_bias_mw)
+        weights = self.weights_at(heater_mw, scatter_rad, balanced=balanced)
+        return Programmed(heater_mw, weights, error(self.detuning_rad(heater_mw, scatter_rad)))
+
+    def banks_for(self, inputs: int) -> int:
+        """A neuron with more inputs than a bank has rings is split over several, whose outputs are added."""
+        return -(-inputs // self.rings)
+
+    def to_banks(self, kernel: Float[Array, "*inputs outputs"], fill: float = 0.0) -> Float[Array, "banks rings"]:
+        by_neuron = kernel.reshape(-1, kernel.shape[-1]).T
+        padding = -by_neuron.shape[1] % self.rings
+        return jnp.pad(by_neuron, ((0, 0), (0, padding)), constant_values=fill).reshape(-1, self.rings)
+
+    def from_banks(self, banks: Float[Array, "banks rings"], shape: tuple[int, ...]) -> Float[Array, "*inputs outputs"]:
+        return banks.reshape(shape[-1], -1)[:, : math.prod(shape[:-1])].T.reshape(shape)
+
+    def targets(self, kernel: Array) -> tuple[Float[Array, "banks rings"], Float[Array, "banks 1"]]:
+        """The ring weights for a signed kernel, and the gain of each bank's amplifier."""
+        banks, step = self.to_banks(kernel), 2 / 2**self.weight_bits
+        if not self.scale_weights:
+            banks = rounded(banks, step)
+        largest = jax.lax.stop_gradient(jnp.maximum(jnp.abs(banks).max(axis=1, keepdims=True), 1e-20))
+        share = banks / largest
+        if self.scale_weights:
+            share = straight_through(share, jnp.clip(rounded(share, step), -1, 1))
+        return self.weight_range * share, largest / self.weight_range
+
+    def realise(self, kernel: Array, layer: int = 0) -> tuple[Array, Programmed]:
+        """The kernel that the chip really applies. Calibration undoes the rings, so the gradient is the kernel's."""
+        target, gain = self.targets(kernel)
+        programmed = self.program(jax.lax.stop_gradient(target), self.scatter_rad(len(target), layer))
+        return self.from_banks(gain * straight_through(target, programmed.weights), kernel.shape), programmed

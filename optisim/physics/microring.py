@@ -1,0 +1,206 @@
+"""Microring resonators, alone and in banks on two shared buses.
+
+A guide of length l multiplies the field by `10^(−loss·l/20) · exp(+2πi·n·l/λ)`. A coupler of power coupling K
+passes √(1−K) and crosses i√K. `detuning` is the round-trip phase less a whole number of turns, and `alpha` the
+round trip's field transmission.
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Complex, Float
+
+from optisim.physics.numerics import einsum, power, pytree, safe_sqrt
+
+
+@dataclass(frozen=True)
+class Waveguide:
+    center_wavelength_um: float = 1.55
+    n_eff: float = 2.4
+    n_group: float = 4.2
+
+    def wavenumber(self, wavelength_um: np.ndarray | float) -> np.ndarray:
+        """Phase per micrometre, with an index that is linear in wavelength."""
+        slope = (self.n_group - self.n_eff) / self.center_wavelength_um
+        index = self.n_eff - (np.asarray(wavelength_um, np.float64) - self.center_wavelength_um) * slope
+        return 2 * np.pi * index / wavelength_um
+
+
+def field_transmission(length_um: ArrayLike, loss_db_cm: ArrayLike) -> ArrayLike:
+    return 10 ** (-loss_db_cm * length_um * 1e-4 / 20)
+
+
+def all_pass(detuning: ArrayLike, coupling: ArrayLike, alpha: ArrayLike) -> Complex[Array, "..."]:
+    """The field past a ring on one bus."""
+    passed, round_trip = jnp.sqrt(1 - coupling), alpha * jnp.exp(1j * detuning)
+    return (passed - round_trip) / (1 - passed * round_trip)
+
+
+def _ports(half_ring: Array, coupling_in: ArrayLike, coupling_drop: ArrayLike) -> tuple[Array, Array, Array]:
+    r1, r2, round_trip = jnp.sqrt(1 - coupling_in), jnp.sqrt(1 - coupling_drop), half_ring**2
+    inverse = _reciprocal(1 - r1 * r2 * round_trip)
+    dropped = -safe_sqrt(coupling_in * coupling_drop) * half_ring
+    return (r1 - r2 * round_trip) * inverse, (r2 - r1 * round_trip) * inverse, dropped * inverse
+
+
+def _reciprocal(value: Array) -> Array:
+    # XLA's complex division guards against overflow, and is several times slower for it.
+    return value.conj() * (1 / jnp.maximum(power(value), 1e-30))
+
+
+def add_drop(
+    detuning: ArrayLike, coupling_in: ArrayLike, coupling_drop: ArrayLike, alpha: ArrayLike
+) -> tuple[Complex[Array, "..."], Complex[Array, "..."]]:
+    """The fields at the through and drop ports of one ring."""
+    through, _, drop = _ports(jnp.sqrt(alpha) * jnp.exp(0.5j * detuning), coupling_in, coupling_drop)
+    return through, drop
+
+
+def _shape(coupling_in: ArrayLike, coupling_drop: ArrayLike, alpha: ArrayLike) -> tuple[Array, ...]:
+    """x, A, B and C of `w = (A − B − s)/(C + s)`, in which `s = 4x·sin²(φ/2)` and the drop port is A/(C + s)."""
+    r1, r2 = jnp.sqrt(1 - coupling_in), jnp.sqrt(1 - coupling_drop)
+    x = r1 * r2 * alpha
+    return x, jnp.asarray(coupling_in * coupling_drop * alpha), (r1 - r2 * alpha) ** 2, (1 - x) ** 2
+
+
+def ring_weight(
+    detuning: ArrayLike, coupling_in: ArrayLike, coupling_drop: ArrayLike, alpha: ArrayLike, *, lorentzian: bool = False
+) -> Array:
+    """Drop minus through power of one ring.
+
+    The Lorentzian form takes sin(φ/2) as φ/2. Within half an FSR its error is at most 0.3·(1 − x)²/x,
+    where x = r₁r₂α: about 0.0005 for couplings of 0.04.
+    """
+    x, a, b, c = _shape(coupling_in, coupling_drop, alpha)
+    s = x * jnp.square(detuning) if lorentzian else 4 * x * jnp.sin(detuning / 2) ** 2
+    return (a - b - s) / (c + s)
+
+
+def detuning_for(
+    weight: ArrayLike, coupling_in: ArrayLike, coupling_drop: ArrayLike, alpha: ArrayLike, *, balanced: bool = True
+) -> Array:
+    """|φ| at which a lone ring gives this weight, or this drop power if not `balanced`. NaN if none does."""
+    x, a, b, c = _shape(coupling_in, coupling_drop, alpha)
+    s = (a - b - weight * c) / (1 + weight) if balanced else a / weight - c
+    return 2 * jnp.arcsin(jnp.sqrt(s / (4 * x)))
+
+
+def free_spectral_range_um(wavelength_um: ArrayLike, radius_um: ArrayLike, n_group: ArrayLike) -> ArrayLike:
+    return wavelength_um**2 / (n_group * 2 * np.pi * radius_um)
+
+
+def finesse(coupling_in: ArrayLike, coupling_drop: ArrayLike, alpha: ArrayLike) -> ArrayLike:
+    x = ((1 - coupling_in) * (1 - coupling_drop)) ** 0.5 * alpha
+    return np.pi * x**0.5 / (1 - x)
+
+
+def linewidth_um(free_spectral_range_um: ArrayLike, finesse: ArrayLike) -> ArrayLike:
+    """The resonance's full width at half maximum."""
+    return free_spectral_range_um / finesse
+
+
+def quality_factor(wavelength_um: ArrayLike, linewidth_um: ArrayLike) -> ArrayLike:
+    return wavelength_um / linewidth_um
+
+
+def balanced_voltage(
+    drop_mw: Float[ArrayLike, "*batch channels"],
+    through_mw: Float[ArrayLike, "*batch channels"],
+    responsivity_a_w: float = 1.0,
+    transimpedance_ohm: float = 1000.0,
+) -> Float[Array, "*batch"]:
+    """Volts from two photodiodes in series, each summing all channels, and their amplifier."""
+    return transimpedance_ohm * responsivity_a_w * 1e-3 * jnp.subtract(drop_mw, through_mw).sum(axis=-1)
+
+
+@pytree
+class Bank:
+    """Untuned rings and the bus segments after each, as field factors. The last ring's segments are one."""
+
+    half_ring: Complex[Array, "rings wavelengths"]
+    through_bus: Complex[Array, "rings wavelengths"]
+    drop_bus: Complex[Array, "rings wavelengths"]
+    coupling_in: Float[Array, " rings"]
+    coupling_drop: Float[Array, " rings"]
+
+
+def plan_bank(
+    wavelength_um: ArrayLike,
+    radius_um: ArrayLike,
+    coupling_in: ArrayLike,
+    coupling_drop: ArrayLike,
+    through_bus_um: ArrayLike,
+    drop_bus_um: ArrayLike,
+    *,
+    waveguide: Waveguide = Waveguide(),  # noqa: B008
+    ring_loss_db_cm: float = 3.0,
+    bus_loss_db_cm: float = 3.0,
+) -> Bank:
+    """The through bus runs from ring 0 to the last and the drop bus back, with ports at the outer couplers."""
+    wavenumber = waveguide.wavenumber(np.asarray(wavelength_um))
+
+    def guide(length_um: np.ndarray, loss_db_cm: float) -> Array:
+        return jnp.asarray(field_transmission(length_um[:, None], loss_db_cm) * np.exp(1j * np.outer(length_um, wavenumber)))
+
+    buses = (guide(np.append(lengths, 0.0), bus_loss_db_cm) for lengths in (through_bus_um, drop_bus_um))
+    half_ring = guide(np.pi * np.asarray(radius_um, np.float64), ring_loss_db_cm)
+    return Bank(half_ring, next(buses), next(buses), jnp.asarray(coupling_in, float), jnp.asarray(coupling_drop, float))
+
+
+def bank_fields(
+    bank: Bank, tuning_rad: Float[ArrayLike, "*banks rings"]
+) -> tuple[Complex[Array, "*banks wavelengths"], Complex[Array, "*banks wavelengths"]]:
+    """The exact through and drop fields, with every path between the rings, folded from the last ring back."""
+
+    def fold(ports: tuple[Array, Array], ring: tuple[Bank, Array]) -> tuple[tuple[Array, Array], None]:
+        (through, drop), (own, turn) = ports, ring
+        t, u, d = _ports(own.half_ring * turn[..., None], own.coupling_in, own.coupling_drop)
+        returning = own.through_bus * own.drop_bus * drop
+        echoes = _reciprocal(1 - d * returning)
+        return (t * own.through_bus * through * echoes, d + t * u * returning * echoes), None
+
+    turns = jnp.exp(0.5j * jnp.moveaxis(jnp.asarray(tuning_rad), -1, 0))
+    empty = jnp.zeros((*turns.shape[1:], bank.half_ring.shape[1]), jnp.result_type(turns, bank.half_ring))
+    return jax.lax.scan(fold, (empty + 1, empty), (bank, turns), reverse=True)[0]
+
+
+def bank_weights(
+    bank: Bank, tuning_rad: Float[ArrayLike, "*banks rings"], *, balanced: bool = True
+) -> Float[Array, "*banks wavelengths"]:
+    """Drop minus through power at each wavelength, or the drop power alone if not `balanced`."""
+    through, drop = bank_fields(bank, tuning_rad)
+    return power(drop) - power(through) if balanced else power(drop)
+
+
+def solve_tuning(
+    bank: Bank,
+    target: Float[Array, " wavelengths"],
+    guess_rad: Float[Array, " rings"],
+    *,
+    balanced: bool = True,
+    tolerance: float = 2e-5,
+    iterations: int = 40,
+) -> Float[Array, " rings"]:
+    """Tune all rings together by Levenberg–Marquardt. Gives the nearest it can; the caller checks the miss."""
+
+    def miss(tuning: Array) -> Array:
+        return bank_weights(bank, tuning, balanced=balanced) - target
+
+    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        tuning, residual, damping, count = state
+        slope = jax.jacfwd(miss)(tuning)
+        normal = einsum("wr,ws->rs", slope, slope)
+        damped = normal + damping * (jnp.trace(normal) / len(normal) + 1e-12) * jnp.eye(len(normal))
+        trial = tuning - jnp.linalg.solve(damped, einsum("wr,w->r", slope, residual))
+        after = miss(trial)
+        better = jnp.sum(after**2) < jnp.sum(residual**2)
+        kept = (jnp.where(better, new, old) for new, old in ((trial, tuning), (after, residual)))
+        return *kept, damping * jnp.where(better, 0.2, 5), count + 1
+
+    def unsolved(state: tuple[Array, ...]) -> Array:
+        return (jnp.abs(state[1]).max() > tolerance) & (state[3] < iterations)
+
+    start = guess_rad, miss(guess_rad), jnp.asarray(0.01, guess_rad.dtype), jnp.asarray(0)
+    return jax.lax.while_loop(unsolved, improve, start)[0]
