@@ -5,7 +5,9 @@ from optisim.errors import OptisimError
 from optisim.experiments.lightfield import LightFieldConfig
 from optisim.experiments.metasurface import MetasurfaceConfig
 from optisim.experiments.microring import MicroringConfig
+from optisim.experiments.nonnegative import NonNegativeConfig
+from optisim.experiments.percolation import PercolationConfig
 from optisim.run import Run, load_run
 from optisim.training import train
 
-__all__ = ["LightFieldConfig", "MetasurfaceConfig", "MicroringConfig", "OptisimError", "Run", "load_dataset", "load_run", "train"]
+__all__ = ["LightFieldConfig", "MetasurfaceConfig", "MicroringConfig", "NonNegativeConfig", "OptisimError", "PercolationConfig", "Run", "load_dataset", "load_run", "train"]

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from optisim.errors import OptisimError, unknown
-from optisim.reproduce import lightfield, metasurface, microring
+from optisim.reproduce import lightfield, metasurface, microring, nonnegative, percolation
 from optisim.reproduce.study import Study
 from optisim.runs.files import write_text
 
-STUDIES = {"metasurface": metasurface, "lightfield": lightfield, "microring": microring}
+STUDIES = {"metasurface": metasurface, "lightfield": lightfield, "microring": microring, "nonnegative": nonnegative, "percolation": percolation}
 
 
 def reproduce(

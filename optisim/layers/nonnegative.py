@@ -1,0 +1,139 @@
+"""Running a Flax model with no negative weight, bias or signal.
+
+Each layer sees two rails, x and α − x, and its detectors read `z′ = W⁺x + W⁻(α − x) + b′ = z + c`. The
+activation is shifted by c. The user's model still supplies the activations, pooling and reshaping: only
+its layers' calls are replaced, and its own parameters are not needed.
+"""
+
+import warnings
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from optisim.physics.numerics import matmul, straight_through
+
+LINEAR_LAYERS = (nn.Dense, nn.Conv, nn.SimpleCell)
+# (the layer's name, the layer, its inputs) -> its response before any activation
+Response = Callable[[str, Any, Array], Array]
+# (the layer's name, its inputs, its detectors' readings), called on the host
+Watcher = Callable[[str, Any, Any], None]
+
+
+def layer_name(layer: nn.Module) -> str:
+    return ".".join(layer.path) or type(layer).__name__
+
+
+def run_with(response: Response, model: nn.Module, inputs: Any, call_options: Mapping[str, Any]) -> Any:
+    """Call the model with `response` in place of each linear layer, and without its batch normalisations."""
+
+    def intercept(call: Callable, args: Any, kwargs: Any, context: Any) -> Any:
+        layer, given = context.module, [*args, *kwargs.values()]
+        if context.method_name != "__call__" or isinstance(getattr(layer, "conv_general_dilated", None), _TwoRails):
+            return call(*args, **kwargs)
+        if isinstance(layer, nn.SimpleCell):
+            state = layer.activation_fn(response(layer_name(layer), layer, jnp.concatenate(given[1::-1], axis=-1)))
+            return state.astype(given[0].dtype), state
+        if isinstance(layer, LINEAR_LAYERS):
+            return response(layer_name(layer), layer, given[0])
+        return given[0] if isinstance(layer, nn.BatchNorm) else call(*args, **kwargs)
+
+    with nn.intercept_methods(intercept):
+        return model.apply({}, inputs, **call_options)
+
+
+@dataclass(frozen=True, eq=False)
+class _TwoRails:
+    """A convolution's product on both rails. Where x is padded with darkness, α − x is fully lit."""
+
+    inverted: Array
+    ceiling: Array
+
+    def __call__(self, x: Array, direct: Array, strides: Any, padding: Any, *, lhs_dilation: Any, **options: Any) -> Array:
+        spread = [(size - 1) * step + 1 for size, step in zip(x.shape[1:-1], lhs_dilation, strict=True)]
+        if isinstance(padding, str):
+            window = [(size - 1) * step + 1 for size, step in zip(direct.shape, options["rhs_dilation"], strict=False)]
+            padding = jax.lax.padtype_to_pads(spread, window, strides, padding)
+        edges = [(*pad, step - 1) for pad, step in zip(padding, lhs_dilation, strict=True)]
+        x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+        grouped = x.reshape(*x.shape[:-1], options["feature_group_count"], -1)
+        rails = jnp.concatenate([grouped, self.ceiling - grouped], axis=-1).reshape(*x.shape[:-1], -1)
+        kernel = jnp.concatenate([direct, self.inverted], axis=-2).astype(rails.dtype)
+        options["precision"] = jax.lax.Precision.HIGHEST
+        return jax.lax.conv_general_dilated(rails, kernel, strides, "VALID", **options)
+
+
+def detector_reading(layer: Any, weights: Mapping[str, Array], x: Array) -> Array:
+    """z′ for inputs in [0, α]."""
+    if isinstance(layer, nn.Conv):
+        product = _TwoRails(weights["inverted"], weights["ceiling"].max())
+        rails = layer.clone(parent=None, use_bias=False, mask=None, dtype=None, conv_general_dilated=product)
+        return rails.apply({"params": {"kernel": weights["direct"]}}, x) + weights["bias"]
+    return matmul(x, weights["direct"]) + matmul(weights["ceiling"] - x, weights["inverted"]) + weights["bias"]
+
+
+def _warn_clipped(name: str, count: Array) -> None:
+    if count > 0:
+        warnings.warn(f"{name}: {count} inputs lay outside 0 to α and were clipped", RuntimeWarning, stacklevel=1)
+
+
+@dataclass(frozen=True, eq=False)
+class NonNegativeNetwork:
+    """Its parameters hold, for each layer, `direct` (W⁺), `inverted` (W⁻), `bias`, `ceiling` (α) and `shift` (c)."""
+
+    model: nn.Module
+    call_options: Mapping[str, Any] = field(default_factory=dict)
+
+    def apply(
+        self,
+        params: PyTree,
+        inputs: Any,
+        *,
+        noise: Mapping[str, Any] | None = None,
+        key: PRNGKeyArray | None = None,
+        watch: Watcher | None = None,
+        warn: bool = True,
+    ) -> Any:
+        """The model's outputs, with the last shift taken off. `noise` gives each layer's detectors a spread.
+
+        A modulator cannot pass less than 0 or more than α, so such inputs are clipped, with a warning that counts them.
+        """
+
+        def response(name: str, layer: Any, x: Array) -> Array:
+            weights = params[name]
+            light = jnp.clip(x, 0, weights["ceiling"])
+            if warn:
+                count = jnp.count_nonzero(light != x)
+                jax.lax.cond(count > 0, lambda: jax.debug.callback(partial(_warn_clipped, name), count), lambda: None)
+            reading = detector_reading(layer, weights, light)
+            if noise is not None:
+                assert key is not None, "noise needs a key"
+                # Folding in the reading gives each step of a recurrent layer noise of its own.
+                salt = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(reading).sum(dtype=jnp.float32), jnp.uint32)
+                own = jax.random.fold_in(key, salt ^ jnp.uint32(zlib.crc32(name.encode())))
+                reading += noise[name] * jax.random.normal(own, reading.shape)
+            if watch:
+                jax.debug.callback(partial(watch, name), x, reading)
+            return reading - weights["shift"]
+
+        return run_with(response, self.model, inputs, self.call_options)
+
+
+def two_rail_layer(direct: Array, inverted: Array, bias: Array, ceiling: Array) -> dict[str, Array]:
+    """The layer that gives `x @ (direct − inverted) + bias`, with the smallest shift that keeps b′ non-negative."""
+    lowered = bias - jnp.sum(inverted * jnp.expand_dims(ceiling, -1), axis=tuple(range(inverted.ndim - 1)))
+    shift = jax.lax.stop_gradient(jnp.maximum(0, -lowered.min()))
+    raised = straight_through(lowered, jnp.maximum(lowered + shift, 0))
+    return {"direct": direct, "inverted": inverted, "bias": raised, "ceiling": ceiling, "shift": shift}
+
+
+def signed_bias(layer: Mapping[str, Array]) -> Array:
+    """b, from a layer's non-negative parameters."""
+    inverted = layer["inverted"] * jnp.expand_dims(layer["ceiling"], -1)
+    return layer["bias"] - layer["shift"] + inverted.sum(axis=tuple(range(inverted.ndim - 1)))
