@@ -51,7 +51,7 @@ class MetasurfaceConfig(Config):
                   "detector_distance_um": 600.0, "epochs": 12, "batch_size": 100, "learning_rate": 0.2},
         "paper": {"epochs": 30, "learning_rate": 0.2, "logit_scale": 50.0},
         "paper-differential": {"detection": "differential", "surfaces": 2, "logit_scale": 20.0, "epochs": 40, "learning_rate": 0.3},
-        "best": {"detection": "differential", "pairs": 8, "surfaces": 16, "logit_scale": 40.0, "detector_distance_um": 600.0, "epochs": 40, "batch_size": 750, "learning_rate": 0.8, "shift_pixels": 1.0},
+        "best": {"detection": "differential", "pairs": 8, "surfaces": 16, "logit_scale": 40.0, "detector_distance_um": 600.0, "epochs": 36, "batch_size": 750, "learning_rate": 0.8, "shift_pixels": 1.0},
     }
 
     def check(self) -> None:

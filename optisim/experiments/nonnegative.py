@@ -56,7 +56,7 @@ class NonNegativeConfig(PowerTable, Config):
         "paper": {"epochs": 20, "batch_size": 200, "learning_rate": 0.002},
         "cnn": {"architecture": "cnn", "epochs": 6, "batch_size": 100, "learning_rate": 0.004, "fine_tune_epochs": 1},
         "rnn": {"architecture": "rnn", "epochs": 8, "batch_size": 200, "learning_rate": 0.002, "fine_tune_epochs": 1},
-        "scratch": {"from_scratch": True, "epochs": 10, "batch_size": 200, "outer_rate": 0.03},
+        "scratch": {"from_scratch": True, "epochs": 10, "batch_size": 200, "outer_rate": 0.1, "inner_rate": 300.0},
     }
 
     def check(self) -> None:

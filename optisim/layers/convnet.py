@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 import flax.linen as nn
-import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+from optisim.layers.convolution import convolve, convolve_and_pool, pooled
 
 
 class ConvNet(nn.Module):
@@ -13,6 +14,7 @@ class ConvNet(nn.Module):
     kernels: tuple[int, ...]
     classes: int
     kernel_size: int = 3
+    fused: bool = False  # several times faster, but its layers then pool too, and cannot be converted
 
     @nn.compact
     def __call__(
@@ -21,14 +23,8 @@ class ConvNet(nn.Module):
         """`gates` multiply each layer's feature maps, by example and kernel; pruning differentiates by them."""
         x = images
         for i, count in enumerate(self.kernels):
-            x = nn.relu(pooled(nn.Conv(count, (self.kernel_size,) * 2, name=f"Conv_{i}")(x)))
+            product = convolve_and_pool if self.fused else convolve
+            x = nn.Conv(count, (self.kernel_size,) * 2, conv_general_dilated=product, name=f"Conv_{i}")(x)
+            x = nn.relu(x if self.fused else pooled(x))
             x = x if gates is None else x * gates[i][:, None, None]
         return nn.Dense(self.classes, name="Dense_0")(x.reshape(len(x), -1))
-
-
-def pooled(maps: Float[Array, "batch height width channels"]) -> Float[Array, "batch _ _ channels"]:
-    """`nn.max_pool` by 2, whose gradient is many times slower on a CPU."""
-    batch, height, width, channels = maps.shape
-    blocks = maps[:, : height // 2 * 2, : width // 2 * 2].reshape(batch, height // 2, 2, width // 2, 2, channels)
-    rows = jnp.where(blocks[:, :, 0] >= blocks[:, :, 1], blocks[:, :, 0], blocks[:, :, 1])
-    return jnp.where(rows[:, :, :, 0] >= rows[:, :, :, 1], rows[:, :, :, 0], rows[:, :, :, 1])

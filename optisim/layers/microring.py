@@ -13,12 +13,13 @@ from flax.traverse_util import flatten_dict
 from jaxtyping import Array, PyTree
 
 from optisim.errors import OptisimError
+from optisim.layers.convolution import convolve
 from optisim.layers.ring_chip import Programmed, RingChip
 
 # The attribute through which each Flax layer lets its product be replaced, and the product.
 _PRODUCTS: dict[type, tuple[str, Callable[..., Array]]] = {
     nn.Dense: ("dot_general", jax.lax.dot_general),
-    nn.Conv: ("conv_general_dilated", jax.lax.conv_general_dilated),
+    nn.Conv: ("conv_general_dilated", convolve),
 }
 
 

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from optisim.layers.convolution import convolve
 from optisim.physics.numerics import matmul, straight_through
 
 LINEAR_LAYERS = (nn.Dense, nn.Conv, nn.SimpleCell)
@@ -65,8 +66,7 @@ class _TwoRails:
         grouped = x.reshape(*x.shape[:-1], options["feature_group_count"], -1)
         rails = jnp.concatenate([grouped, self.ceiling - grouped], axis=-1).reshape(*x.shape[:-1], -1)
         kernel = jnp.concatenate([direct, self.inverted], axis=-2).astype(rails.dtype)
-        options["precision"] = jax.lax.Precision.HIGHEST
-        return jax.lax.conv_general_dilated(rails, kernel, strides, "VALID", **options)
+        return convolve(rails, kernel, strides, "VALID", **options)
 
 
 def detector_reading(layer: Any, weights: Mapping[str, Array], x: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import flax.linen as nn
 from jaxtyping import Array, Float
 
-from optisim.layers.convnet import pooled
+from optisim.layers.convolution import convolve, pooled
 from optisim.physics.activations import photonic_sigmoid, sinusoidal
 
 Architecture = Literal["mlp", "cnn", "rnn"]
@@ -39,7 +39,7 @@ class SignedNetwork(nn.Module):
             if self.architecture == "mlp":
                 x = activation(nn.Dense(size, **start)(x.reshape(len(x), -1)))
             elif self.architecture == "cnn":
-                x = activation(pooled(nn.Conv(size, (3, 3), **start)(x)))
+                x = activation(pooled(nn.Conv(size, (3, 3), conv_general_dilated=convolve, **start)(x)))
             else:
                 cell = nn.SimpleCell(size, activation, recurrent_kernel_init=start["kernel_init"], **start)
                 x = nn.RNN(cell)(x.reshape(*x.shape[:2], -1))

@@ -16,7 +16,7 @@ def kernel_counts(params: PyTree) -> tuple[int, ...]:
 
 
 def network_for(params: PyTree) -> ConvNet:
-    return ConvNet(kernel_counts(params), params["Dense_0"]["bias"].size, params["Conv_0"]["kernel"].shape[0])
+    return ConvNet(kernel_counts(params), params["Dense_0"]["bias"].size, params["Conv_0"]["kernel"].shape[0], fused=True)
 
 
 def taylor_importance(params: PyTree, examples: Split) -> list[np.ndarray]:

@@ -13,11 +13,11 @@ AUTHORS = " (the authors' repository)"
 CONVERTED = {"paper": ("≥ 88%", "86.34%" + AUTHORS), "cnn": ("≥ 90%", "87.75%" + AUTHORS), "rnn": ("", "")}
 # activation, update, whether biases are rebalanced, the rate, our target, the authors' figure
 FROM_SCRATCH = [
-    ("sinusoidal", "multiplicative", True, 0.03, "≥ 85%", ""),
+    ("sinusoidal", "multiplicative", True, 0.1, "≥ 85%", ""),
     ("sinusoidal", "clipped", True, 0.1, "", ""),
     ("sinusoidal", "multiplicative", False, 0.003, "", "84.24%"),
     ("sinusoidal", "clipped", False, 0.01, "", "83.80%"),
-    ("sigmoid", "multiplicative", True, 0.03, "≥ 81%", ""),
+    ("sigmoid", "multiplicative", True, 0.1, "≥ 81%", ""),
     ("sigmoid", "clipped", True, 0.01, "", ""),
     ("sigmoid", "multiplicative", False, 0.003, "", "80.24%"),
     ("sigmoid", "clipped", False, 0.001, "", "78.14%"),

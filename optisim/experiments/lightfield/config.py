@@ -44,9 +44,9 @@ class LightFieldConfig(BenchConfig):
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "quick": {"epochs": 8, "batch_size": 100, "learning_rate": 0.03},
         "paper": {"epochs": 16, "batch_size": 300, "learning_rate": 0.06},
-        "two-layer": {"layers": 2, "epochs": 14, "batch_size": 200, "learning_rate": 0.03},
+        "two-layer": {"layers": 2, "epochs": 14, "batch_size": 200, "learning_rate": 0.02},
         "recognition": {"task": "recognise", "colour": True, "epochs": 6, "batch_size": 500, "learning_rate": 0.06},
-        "cifar": {"layers": 3, "colour": True, "epochs": 6, "batch_size": 200, "learning_rate": 0.03},
+        "cifar": {"layers": 3, "colour": True, "epochs": 6, "batch_size": 250, "learning_rate": 0.02},
         "depth": {"task": "depth", "data": "synthetic-depth", "layers": 4, "colour": True, "image_side": 16, "epochs": 20, "batch_size": 100, "learning_rate": 0.03},
     }
 

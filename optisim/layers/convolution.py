@@ -1,0 +1,66 @@
+"""Convolution and pooling with gradients that are fast on a CPU, where XLA's own are up to ten times slower."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from optisim.physics.numerics import matmul
+
+
+@jax.custom_vjp
+def _tall_product(rows: Array, matrix: Array) -> Array:
+    return matmul(rows, matrix)
+
+
+def _tall_product_backward(inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    # JAX would transpose the large cotangent instead of the thin rows.
+    return matmul(cotangent, inputs[1].T), matmul(inputs[0].T, cotangent)
+
+
+_tall_product.defvjp(lambda *inputs: (_tall_product(*inputs), inputs), _tall_product_backward)
+
+
+def convolve(x: Array, kernel: Array, strides: Any, padding: Any, **options: Any) -> Array:
+    """`lax.conv_general_dilated` for Flax's layout, to give to `nn.Conv`."""
+    options["precision"] = jax.lax.Precision.HIGHEST
+    plain = partial(jax.lax.conv_general_dilated, window_strides=strides, padding=padding, **options)
+    if options.pop("feature_group_count", 1) > 1:
+        return plain(x, kernel)
+
+    def backward(inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+        x, kernel = inputs
+        # Convolving with the identity lays out the patches.
+        identity = jnp.eye(kernel[..., 0].size, dtype=x.dtype).reshape(*kernel.shape[:-1], -1)
+        patches = plain(x, identity).reshape(-1, identity.shape[-1])
+        by_kernel = matmul(patches.T, cotangent.reshape(len(patches), -1)).reshape(kernel.shape)
+        return jax.vjp(lambda x: plain(x, kernel), x)[1](cotangent)[0], by_kernel
+
+    fast = jax.custom_vjp(lambda x, kernel: plain(x, kernel))
+    fast.defvjp(lambda *inputs: (plain(*inputs), inputs), backward)
+    return fast(x, kernel)
+
+
+def _larger(a: Array, b: Array) -> Array:
+    return jnp.where(a >= b, a, b)
+
+
+def pooled(maps: Float[Array, "batch height width channels"]) -> Float[Array, "batch _ _ channels"]:
+    """`nn.max_pool` by 2."""
+    batch, height, width, channels = maps.shape
+    blocks = maps[:, : height // 2 * 2, : width // 2 * 2].reshape(batch, height // 2, 2, width // 2, 2, channels)
+    rows = _larger(blocks[:, :, 0], blocks[:, :, 1])
+    return _larger(rows[:, :, :, 0], rows[:, :, :, 1])
+
+
+def convolve_and_pool(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
+    """`pooled` of a same-size convolution, as one product for each corner of the pooling window."""
+    size, (batch, height, width, _channels) = len(kernel), x.shape
+    padded = jnp.pad(x, [(0, 0), *[((size - 1) // 2, size // 2)] * 2, (0, 0)])
+    windows = [padded[:, i : i + height - 1 : 2, j : j + width - 1 : 2] for i in range(size + 1) for j in range(size + 1)]
+    patches = jnp.concatenate(windows, axis=-1).reshape(batch * (height // 2) * (width // 2), -1)
+    moved = (jnp.pad(kernel, ((i, 1 - i), (j, 1 - j), (0, 0), (0, 0))) for i in (0, 1) for j in (0, 1))
+    a, b, c, d = (_tall_product(patches, corner.reshape(-1, kernel.shape[-1])) for corner in moved)
+    return _larger(_larger(a, b), _larger(c, d)).reshape(batch, height // 2, width // 2, -1)
