@@ -21,7 +21,9 @@ def step_timer(loss, params, tables, data, steps, batch_size=50):
     """Seconds for one step of the loop that `optisim train` runs."""
     optimisation = Optimisation(loss, optax.adam(0.1), 10**6)
     batches = shuffled_batches(data.size, batch_size, 0)[:steps]
-    run = partial(optimisation.run, optimisation.start(params), tables, jax.device_put(data), batches, jax.random.key(0))
+    run = partial(
+        optimisation.run, optimisation.start(params), tables, jax.device_put(data), batches, jax.random.key(0)
+    )
     return lambda: seconds(run) / len(batches)
 
 
@@ -35,7 +37,9 @@ def folded_tables(recipe):
 def folded_loss(params, tables, batch, step):
     """The plain way: transform the 224² grid, fold the spectrum to 56², transform back."""
     outgoing, kernel = tables
-    spectrum = jnp.fft.fft2(outgoing * jnp.exp(1j * params["phase_rad"]).reshape(112, 112), (224, 224)) * kernel
+    spectrum = (
+        jnp.fft.fft2(outgoing * jnp.exp(1j * params["phase_rad"]).reshape(112, 112), (224, 224)) * kernel
+    )
     field = jnp.fft.ifft2(spectrum.reshape(10, 4, 56, 4, 56).sum((1, 3)))[:, :28, :28].reshape(10, -1)
     intensity = batch.inputs.reshape(-1, 784) @ (field.real**2 + field.imag**2).T
     return cross_entropy(40 * direct_scores(intensity), batch.targets)
@@ -43,7 +47,9 @@ def folded_loss(params, tables, batch, step):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--torch-python", help="a Python that has TorchOptics; without it that peer is left out")
+    parser.add_argument(
+        "--torch-python", help="a Python that has TorchOptics; without it that peer is left out"
+    )
     torch_python = parser.parse_args().torch_python
 
     data = optisim.load_dataset()

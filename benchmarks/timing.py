@@ -16,6 +16,15 @@ def seconds(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def jitted_timer(function: Callable, *arguments: object, calls: int = 5) -> Callable[[], float]:
+    import jax
+
+    compiled = jax.jit(function)
+    return lambda: (
+        seconds(lambda: [jax.block_until_ready(compiled(*arguments)) for _ in range(calls)]) / calls
+    )
+
+
 def side_by_side(contenders: Mapping[str, Callable[[], float]], rounds: int = 9) -> dict[str, float]:
     """The median of what each contender reports, after a round to warm up."""
     times = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds + 1)][1:]

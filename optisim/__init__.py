@@ -10,4 +10,15 @@ from optisim.experiments.percolation import PercolationConfig
 from optisim.run import Run, load_run
 from optisim.training import train
 
-__all__ = ["LightFieldConfig", "MetasurfaceConfig", "MicroringConfig", "NonNegativeConfig", "OptisimError", "PercolationConfig", "Run", "load_dataset", "load_run", "train"]
+__all__ = [
+    "LightFieldConfig",
+    "MetasurfaceConfig",
+    "MicroringConfig",
+    "NonNegativeConfig",
+    "OptisimError",
+    "PercolationConfig",
+    "Run",
+    "load_dataset",
+    "load_run",
+    "train",
+]

@@ -57,7 +57,9 @@ class Run:
     def predict(self, images: Iterable[str | Path] | np.ndarray) -> list[str]:
         """The class of each image file, or of each image in a stack."""
         if not self.recipe.class_names:
-            raise OptisimError("this run estimates depth and has no classes: its maps come from Run.scores in Python")
+            raise OptisimError(
+                "this run estimates depth and has no classes: its maps come from Run.scores in Python"
+            )
         return [self.recipe.class_names[i] for i in self.scores(images).argmax(axis=1)]
 
     def export(self, to: str | Path, *, overwrite: bool = False) -> None:
@@ -66,7 +68,10 @@ class Run:
         if to.resolve() == (self.path / "params.npz").resolve():
             raise OptisimError(f"{to} is the run's own parameter file: choose another name")
         check_target(to, [".npz"], overwrite)
-        about = {"class_names": np.array(self.recipe.class_names, str), "image_shape": np.array(self.recipe.spec.image_shape)}
+        about = {
+            "class_names": np.array(self.recipe.class_names, str),
+            "image_shape": np.array(self.recipe.spec.image_shape),
+        }
         write_arrays(to, self.recipe.design(self.params) | about)
 
 

@@ -22,7 +22,9 @@ class BankFile(Settings):
     tuning_phase_rad: tuple[float, ...] = setting((), "added to each round trip; none if left out")
     through_bus_um: tuple[float, ...] = setting((), "between neighbouring rings", at_least=0)
     drop_bus_um: tuple[float, ...] = setting((), "between neighbouring rings", at_least=0)
-    channel_um: tuple[float, ...] = setting((), "optional: the lasers, checked for aliasing and marked on the plot", above=0)
+    channel_um: tuple[float, ...] = setting(
+        (), "optional: the lasers, checked for aliasing and marked on the plot", above=0
+    )
     center_wavelength_um: float = setting(1.55, "where the indices are given", above=0)
     n_eff: float = setting(2.4, "effective index", above=0)
     n_group: float = setting(4.2, "group index", above=0)
@@ -34,19 +36,38 @@ class BankFile(Settings):
             if not getattr(self, name):
                 raise OptisimError(f"{name} is missing or empty")
         rings = len(self.radius_um)
-        lengths = dict.fromkeys(("coupling_in", "coupling_drop"), rings) | dict.fromkeys(("through_bus_um", "drop_bus_um"), rings - 1)
-        for name, length in (lengths | ({"tuning_phase_rad": rings} if self.tuning_phase_rad else {})).items():
+        lengths = dict.fromkeys(("coupling_in", "coupling_drop"), rings) | dict.fromkeys(
+            ("through_bus_um", "drop_bus_um"), rings - 1
+        )
+        for name, length in (
+            lengths | ({"tuning_phase_rad": rings} if self.tuning_phase_rad else {})
+        ).items():
             if len(getattr(self, name)) != length:
-                raise OptisimError(f"{name} has {len(getattr(self, name))} values, but the {rings} rings of radius_um need {length}")
+                raise OptisimError(
+                    f"{name} has {len(getattr(self, name))} values, but the {rings} rings of radius_um need {length}"
+                )
         if self.channel_um:
-            fsr = microring.free_spectral_range_um(np.mean(self.channel_um), max(self.radius_um), self.n_group)
+            fsr = microring.free_spectral_range_um(
+                np.mean(self.channel_um), max(self.radius_um), self.n_group
+            )
             if np.ptp(self.channel_um) >= fsr:
-                raise OptisimError(f"channel_um spans {np.ptp(self.channel_um):.4g} µm, so channels alias across the FSR of {fsr:.4g} µm")
+                raise OptisimError(
+                    f"channel_um spans {np.ptp(self.channel_um):.4g} µm, so channels alias across the FSR of {fsr:.4g} µm"
+                )
 
     def spectrum(self) -> dict[str, np.ndarray]:
         """Through and drop power for unit input, in float64."""
-        require_memory(200 * len(self.wavelength_um) * len(self.radius_um), "this spectrum", "use fewer wavelengths")
-        lists = (self.wavelength_um, self.radius_um, self.coupling_in, self.coupling_drop, self.through_bus_um, self.drop_bus_um)
+        require_memory(
+            200 * len(self.wavelength_um) * len(self.radius_um), "this spectrum", "use fewer wavelengths"
+        )
+        lists = (
+            self.wavelength_um,
+            self.radius_um,
+            self.coupling_in,
+            self.coupling_drop,
+            self.through_bus_um,
+            self.drop_bus_um,
+        )
         with jax.enable_x64(True):
             bank = microring.plan_bank(
                 *map(np.array, lists),

@@ -47,7 +47,9 @@ def train(
     if hardware is not None:
         config = config.replace(hardware=hardware if isinstance(hardware, str) else driver_name(hardware))
     elif (named := getattr(config, "hardware", "")) not in ("", SIMULATED):
-        raise OptisimError(f"these settings name the hardware {named!r}, which is only imported when you pass --hardware")
+        raise OptisimError(
+            f"these settings name the hardware {named!r}, which is only imported when you pass --hardware"
+        )
     if resume and overwrite:
         raise OptisimError("choose one of --resume and --overwrite")
     if overwrite and out is None:
@@ -62,7 +64,9 @@ def train(
     elif not folder.exists:
         folder.check_vacant()
     elif (folder.started or folder.finished) and not overwrite:
-        raise OptisimError(f"{folder.path} already holds a run: pass --resume or --overwrite, or choose another --out")
+        raise OptisimError(
+            f"{folder.path} already holds a run: pass --resume or --overwrite, or choose another --out"
+        )
 
     checkpoints = Checkpoints(folder.path / "checkpoint")
     recipe_type = recipe_for(config.system)
@@ -87,7 +91,9 @@ def train(
 def _check_same_config(stored: Config, wanted: Config, path: Path) -> None:
     old, new = stored.as_dict(), wanted.as_dict()
     for name in (name for name in old if old[name] != new[name]):
-        raise OptisimError(f"cannot resume {path}: it was started with {name} = {old[name]!r}, not {new[name]!r}")
+        raise OptisimError(
+            f"cannot resume {path}: it was started with {name} = {old[name]!r}, not {new[name]!r}"
+        )
 
 
 def _complete(folder: RunFolder, recipe: Recipe, data: Dataset, checkpoints: Checkpoints) -> Run:

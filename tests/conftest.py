@@ -7,9 +7,21 @@ import optisim
 from optisim.cli import main
 
 settings.register_profile(
-    "optisim", derandomize=True, database=None, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck)
+    "optisim",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=15,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("optisim")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_once(tmp_path_factory):
+    """Many tests build the same small programs, and compiling is most of their time."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 @pytest.fixture

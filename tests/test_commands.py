@@ -19,7 +19,9 @@ SMALL = ["--apertures", 784, "--detector-distance-um", 300, "--epochs", 6, "--ba
 
 @pytest.fixture(scope="module")
 def run(few_digits, tmp_path_factory):
-    config = optisim.MetasurfaceConfig.preset(data=few_digits, apertures=784, detector_distance_um=300, epochs=6, batch_size=50)
+    config = optisim.MetasurfaceConfig.preset(
+        data=few_digits, apertures=784, detector_distance_um=300, epochs=6, batch_size=50
+    )
     return optisim.train(config, tmp_path_factory.mktemp("runs") / "small")
 
 
@@ -50,7 +52,9 @@ def test_the_stored_config_repeats_the_run_and_a_seed_changes_it(run, cli, tmp_p
 def test_a_killed_run_resumes_to_the_same_result(run, few_digits, cli, refused, tmp_path):
     out = tmp_path / "killed"
     words = ["train", "metasurface", "--data", few_digits, *SMALL, "--out", out]
-    with subprocess.Popen([sys.executable, "-m", "optisim", *map(str, words)], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "optisim", *map(str, words)], stderr=subprocess.PIPE, text=True
+    ) as process:
         next(line for line in process.stderr if "epoch 2/" in line)
         time.sleep(0.01)
         process.kill()
@@ -93,11 +97,18 @@ def test_predict_gives_one_class_however_the_digit_was_saved(run, digits, cli, t
     for path, picture in zip(paths, pictures.values(), strict=True):
         picture.save(path)
     assert cli("predict", run.path, *paths).splitlines() == [f"{path}\t7" for path in paths]
-    np.testing.assert_allclose(run.scores(paths), np.repeat(run.scores(image[None]), len(paths), axis=0), atol=1e-5)
+    np.testing.assert_allclose(
+        run.scores(paths), np.repeat(run.scores(image[None]), len(paths), axis=0), atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(
-    "design", [{"detection": "direct"}, {"pairs": 2, "surfaces": 1}, {"pairs": 3, "surfaces": 2, "coherence": "coherent"}]
+    "design",
+    [
+        {"detection": "direct"},
+        {"pairs": 2, "surfaces": 1},
+        {"pairs": 3, "surfaces": 2, "coherence": "coherent"},
+    ],
 )
 def test_an_export_simulates_without_optisim(design, digits, cli, tmp_path):
     keep = digits["y_train"][:300] < 3
@@ -110,7 +121,9 @@ def test_an_export_simulates_without_optisim(design, digits, cli, tmp_path):
     with np.load(tmp_path / "design.npz") as file:
         geometry = file["source_um"], file["aperture_um"], file["detector_um"], file["wavelength_um"]
         flat = images.reshape(len(images), -1) / 255
-        light = np.hstack([metasurface_intensity(flat, *geometry, p, file["coherence"]) for p in file["phase_rad"]])
+        light = np.hstack(
+            [metasurface_intensity(flat, *geometry, p, file["coherence"]) for p in file["phase_rad"]]
+        )
         plus, minus = light[:, file["plus"]], light[:, file["minus"]]
     expected = ((plus - minus) / (plus + minus)).mean(2) if minus.size else plus[..., 0] / plus.max(1)
     np.testing.assert_allclose(run.scores(images), expected, atol=1e-5)
@@ -146,7 +159,9 @@ def test_bad_flags_are_refused_and_leave_no_run(refused, tmp_path, words, messag
 )
 def test_bad_config_files_are_refused(refused, tmp_path, text, message):
     (tmp_path / "c.toml").write_text(text)
-    assert message in refused("train", "metasurface", "--config", tmp_path / "c.toml", "--out", tmp_path / "run")
+    assert message in refused(
+        "train", "metasurface", "--config", tmp_path / "c.toml", "--out", tmp_path / "run"
+    )
 
 
 def test_damaged_runs_and_images_are_named(run, refused, tmp_path):

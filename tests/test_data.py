@@ -26,7 +26,9 @@ def idx_bytes(array):
 def write_idx(folder, data, rename=str):
     folder.mkdir(exist_ok=True)
     for part, key in (("train", "train"), ("t10k", "test")):
-        (folder / rename(f"{part}-images-idx3-ubyte.gz")).write_bytes(gzip.compress(idx_bytes(data[f"x_{key}"])))
+        (folder / rename(f"{part}-images-idx3-ubyte.gz")).write_bytes(
+            gzip.compress(idx_bytes(data[f"x_{key}"]))
+        )
         (folder / rename(f"{part}-labels-idx1-ubyte")).write_bytes(idx_bytes(data[f"y_{key}"]))
     return folder
 
@@ -53,7 +55,10 @@ def test_the_sample_splits_evenly_and_without_overlap():
     data = load_dataset()
     assert (data.train.size, data.validation.size, data.test.size) == (5400, 600, 1000)
     assert np.ptp(np.bincount(data.validation.targets)) <= 1
-    assert len({image.tobytes() for split in (data.train, data.validation, data.test) for image in split.inputs}) == 7000
+    assert (
+        len({image.tobytes() for split in (data.train, data.validation, data.test) for image in split.inputs})
+        == 7000
+    )
     assert data.train.inputs.max() == 1
 
 
@@ -130,7 +135,9 @@ def test_cifar_batches_keep_colour_or_become_grey(rng, tmp_path):
     colour, grey = load_dataset(tmp_path, colour=True), load_dataset(tmp_path)
     assert colour.spec.class_names == ("airplane", "cat")
     np.testing.assert_allclose(colour.test.inputs, images[30:].transpose(0, 2, 3, 1) / 255, atol=1e-6)
-    np.testing.assert_allclose(grey.test.inputs[..., 0], colour.test.inputs @ [0.299, 0.587, 0.114], atol=1e-6)
+    np.testing.assert_allclose(
+        grey.test.inputs[..., 0], colour.test.inputs @ [0.299, 0.587, 0.114], atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("parts", [("",), ("Train", "TEST")])
@@ -174,7 +181,9 @@ def server(tmp_path, monkeypatch):
 
         def publish(name):
             hashes = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in root.iterdir()}
-            monkeypatch.setitem(download.DOWNLOADS, name, download.Download(f"http://127.0.0.1:{site.server_port}/", hashes))
+            monkeypatch.setitem(
+                download.DOWNLOADS, name, download.Download(f"http://127.0.0.1:{site.server_port}/", hashes)
+            )
 
         yield root, publish
         site.shutdown()
@@ -221,7 +230,9 @@ def test_a_prepared_tfds_data_set_reads_like_its_arrays(small, clean, tmp_path, 
         {"image": tfds.features.Image(shape=(28, 28, 1)), "label": tfds.features.ClassLabel(num_classes=10)}
     )
     for part in ("train", "test"):
-        writer = ArrayRecordWriter(str(folder / f"few_digits-{part}.array_record-00000-of-00001"), "group_size:1")
+        writer = ArrayRecordWriter(
+            str(folder / f"few_digits-{part}.array_record-00000-of-00001"), "group_size:1"
+        )
         for image, label in zip(small[f"x_{part}"], small[f"y_{part}"], strict=True):
             png = io.BytesIO()
             Image.fromarray(image).save(png, "PNG")
@@ -230,6 +241,10 @@ def test_a_prepared_tfds_data_set_reads_like_its_arrays(small, clean, tmp_path, 
         writer.close()
     splits = [tfds.core.SplitInfo(name=part, shard_lengths=[60], num_bytes=0) for part in ("train", "test")]
     tfds.folder_dataset.write_metadata(
-        data_dir=str(folder), features=features, split_infos=splits, supervised_keys=("image", "label"), check_data=False
+        data_dir=str(folder),
+        features=features,
+        split_infos=splits,
+        supervised_keys=("image", "label"),
+        check_data=False,
     )
     assert_same(load_dataset("tfds:few_digits"), clean)

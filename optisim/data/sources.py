@@ -18,11 +18,19 @@ def absolute_source(source: str) -> str:
     """The source in a form that means the same from any working directory."""
     if not source.strip():
         raise OptisimError("the data source is empty")
-    return source if source in (*NAMES, SYNTHETIC_DEPTH) or source.startswith("tfds:") else str(Path(source).expanduser().absolute())
+    return (
+        source
+        if source in (*NAMES, SYNTHETIC_DEPTH) or source.startswith("tfds:")
+        else str(Path(source).expanduser().absolute())
+    )
 
 
 def load_dataset(
-    source: str | Path = SAMPLE, *, validation_fraction: float = 0.1, colour: bool = False, image_side: int = 0
+    source: str | Path = SAMPLE,
+    *,
+    validation_fraction: float = 0.1,
+    colour: bool = False,
+    image_side: int = 0,
 ) -> Dataset:
     """Read and split a data set. Images become grey unless `colour`, and are resized if `image_side` is set."""
     raw = _read(str(source), colour, (image_side, image_side) if image_side else None)
@@ -64,6 +72,8 @@ def _read(source: str, colour: bool, size: tuple[int, int] | None) -> RawData:
         files = [entry for entry in visible(path) if entry.is_file()]
         if idx := [file for file in files if formats.IDX_NAME.search(file.name)]:
             return formats.read_idx_files(source, idx)
-        if batches := {str(file): file.read_bytes() for file in files if formats.CIFAR_NAME.search(file.name)}:
+        if batches := {
+            str(file): file.read_bytes() for file in files if formats.CIFAR_NAME.search(file.name)
+        }:
             return formats.parse_cifar_batches(source, batches)
         return read_image_folder(path, colour=colour, size=size)

@@ -8,7 +8,13 @@ from optisim.experiments.nonnegative import NonNegativeRecipe
 from optisim.experiments.percolation import PercolationRecipe
 from optisim.experiments.recipe import Recipe
 
-_RECIPES: list[type[Recipe]] = [MetasurfaceRecipe, LightFieldRecipe, MicroringRecipe, NonNegativeRecipe, PercolationRecipe]
+_RECIPES: list[type[Recipe]] = [
+    MetasurfaceRecipe,
+    LightFieldRecipe,
+    MicroringRecipe,
+    NonNegativeRecipe,
+    PercolationRecipe,
+]
 RECIPES = {recipe.config_type.system: recipe for recipe in _RECIPES}
 
 

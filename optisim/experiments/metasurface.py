@@ -33,7 +33,9 @@ class MetasurfaceConfig(Config):
 
     system = "metasurface"
 
-    apertures: int = setting(12544, "apertures on each surface; fastest as (m × the image's side)²", at_least=1)
+    apertures: int = setting(
+        12544, "apertures on each surface; fastest as (m × the image's side)²", at_least=1
+    )
     pitch_um: float = setting(10.0, "distance between apertures", above=0)
     wavelength_um: float = setting(10.0, "wavelength of the light", above=0)
     source_distance_um: float = setting(100.0, "from the image to the surface (H_in)", above=0)
@@ -47,18 +49,43 @@ class MetasurfaceConfig(Config):
     shift_pixels: float = setting(0.0, "augment by moving training images up to this far", at_least=0)
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {
-        "quick": {"apertures": 3136, "detection": "differential", "logit_scale": 20.0,
-                  "detector_distance_um": 600.0, "epochs": 12, "batch_size": 100, "learning_rate": 0.2},
+        "quick": {
+            "apertures": 3136,
+            "detection": "differential",
+            "logit_scale": 20.0,
+            "detector_distance_um": 600.0,
+            "epochs": 12,
+            "batch_size": 100,
+            "learning_rate": 0.2,
+        },
         "paper": {"epochs": 30, "learning_rate": 0.2, "logit_scale": 50.0},
-        "paper-differential": {"detection": "differential", "surfaces": 2, "logit_scale": 20.0, "epochs": 40, "learning_rate": 0.3},
-        "best": {"detection": "differential", "pairs": 8, "surfaces": 16, "logit_scale": 40.0, "detector_distance_um": 600.0, "epochs": 36, "batch_size": 750, "learning_rate": 0.8, "shift_pixels": 1.0},
+        "paper-differential": {
+            "detection": "differential",
+            "surfaces": 2,
+            "logit_scale": 20.0,
+            "epochs": 40,
+            "learning_rate": 0.3,
+        },
+        "best": {
+            "detection": "differential",
+            "pairs": 8,
+            "surfaces": 16,
+            "logit_scale": 40.0,
+            "detector_distance_um": 600.0,
+            "epochs": 36,
+            "batch_size": 750,
+            "learning_rate": 0.8,
+            "shift_pixels": 1.0,
+        },
     }
 
     def check(self) -> None:
         if self.detection == "direct":
             self.refuse_unused("pairs", "surfaces", unless="detection is differential")
         elif 2 * self.pairs % self.surfaces:
-            raise OptisimError(f"{self.surfaces} surfaces cannot share the {2 * self.pairs} detectors of a class evenly")
+            raise OptisimError(
+                f"{self.surfaces} surfaces cannot share the {2 * self.pairs} detectors of a class evenly"
+            )
 
     @property
     def rails(self) -> int:
@@ -78,10 +105,14 @@ class MetasurfaceRecipe(Recipe[MetasurfaceConfig]):
             "use fewer apertures, pairs or pixels",
         )
         self.width_um = square_side(config.apertures) * config.pitch_um
-        self.source_um = grid_points((height, width), self.width_um / max(height, width), -config.source_distance_um)
+        self.source_um = grid_points(
+            (height, width), self.width_um / max(height, width), -config.source_distance_um
+        )
         self.aperture_um = filled_square(config.apertures, config.pitch_um)
         self.detector_um = detector_pattern(
-            classes * config.rails // config.surfaces, config.detector_spread * self.width_um, config.detector_distance_um
+            classes * config.rails // config.surfaces,
+            config.detector_spread * self.width_um,
+            config.detector_distance_um,
         )
         by_class = np.arange(classes * config.rails).reshape(config.rails, classes).T
         self.plus, self.minus = by_class[:, 0::2], by_class[:, 1::2]
@@ -93,7 +124,9 @@ class MetasurfaceRecipe(Recipe[MetasurfaceConfig]):
         points = self.source_um, self.aperture_um, self.detector_um
         return diffraction.plan_geometry(*points, self.config.wavelength_um, coherence=self.config.coherence)
 
-    def _scores(self, params: PyTree, geometry: diffraction.Geometry, images: Array) -> Float[Array, "batch classes"]:
+    def _scores(
+        self, params: PyTree, geometry: diffraction.Geometry, images: Array
+    ) -> Float[Array, "batch classes"]:
         intensity: Any = self.layer.apply({"params": params}, geometry, images.reshape(len(images), -1))
         return class_scores(intensity.reshape(len(images), -1), self.plus, self.minus)
 
@@ -101,7 +134,9 @@ class MetasurfaceRecipe(Recipe[MetasurfaceConfig]):
         # Every batch builds the transfer matrix again, so the batches are large.
         return in_batches(partial(self._jitted_scores, params, self.geometry), images, 10_000)
 
-    def loss(self, params: PyTree, geometry: diffraction.Geometry, batch: Split, step: Step) -> tuple[Array, Array]:
+    def loss(
+        self, params: PyTree, geometry: diffraction.Geometry, batch: Split, step: Step
+    ) -> tuple[Array, Array]:
         images = random_shift(step, batch.inputs, self.config.shift_pixels)
         return cross_entropy(self.config.logit_scale * self._scores(params, geometry, images), batch.targets)
 
@@ -119,7 +154,10 @@ class MetasurfaceRecipe(Recipe[MetasurfaceConfig]):
             validate=partial(self.validate, split=data.validation),
             checkpoints=checkpoints,
         )
-        return params, {"apertures": self.config.apertures * self.config.surfaces, "detectors": self.plus.size + self.minus.size}
+        return params, {
+            "apertures": self.config.apertures * self.config.surfaces,
+            "detectors": self.plus.size + self.minus.size,
+        }
 
     def figures(self, params: PyTree, data: Dataset) -> dict[str, Figure]:
         config, phase, image = self.config, np.asarray(params["phase_rad"]), data.test.inputs[0]
@@ -141,7 +179,13 @@ class MetasurfaceRecipe(Recipe[MetasurfaceConfig]):
         return {
             "phase_map": phase_map(phase, self.aperture_um, config.pitch_um),
             "detector_plane": detector_plane(
-                image, names[data.test.targets[0]], intensity.reshape(side, side), side * pixel_um, self.detector_um, scores, names
+                image,
+                names[data.test.targets[0]],
+                intensity.reshape(side, side),
+                side * pixel_um,
+                self.detector_um,
+                scores,
+                names,
             ),
         }
 

@@ -38,8 +38,12 @@ class MicroringConfig(PowerTable, RingChip, Config):
     kernel_size: int = setting(3, "side of a kernel", at_least=1)
     keep_kernels: int = setting(4, "kernels left in all after pruning; 0 prunes none", at_least=0)
     prune_step: int = setting(10, "kernels removed at a time", at_least=1)
-    fine_tune_epochs: int = setting(2, "epochs after each pruning step; the last gets three times epochs", at_least=1)
-    bank_epochs: int = setting(1, "closing epochs through the banks; 0 deploys the digital network", at_least=0)
+    fine_tune_epochs: int = setting(
+        2, "epochs after each pruning step; the last gets three times epochs", at_least=1
+    )
+    bank_epochs: int = setting(
+        1, "closing epochs through the banks; 0 deploys the digital network", at_least=0
+    )
     shift_pixels: float = setting(0.0, "augment by moving training images up to this far", at_least=0)
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {
@@ -52,7 +56,9 @@ class MicroringConfig(PowerTable, RingChip, Config):
         if not self.kernels:
             raise OptisimError("kernels must list at least one layer")
         if self.keep_kernels and not len(self.kernels) <= self.keep_kernels <= sum(self.kernels):
-            raise OptisimError(f"keep_kernels must be from {len(self.kernels)}, one to a layer, to {sum(self.kernels)}")
+            raise OptisimError(
+                f"keep_kernels must be from {len(self.kernels)}, one to a layer, to {sum(self.kernels)}"
+            )
 
 
 class MicroringRecipe(Recipe[MicroringConfig]):
@@ -62,16 +68,24 @@ class MicroringRecipe(Recipe[MicroringConfig]):
         super().__init__(config, spec)
         height, width, _ = spec.image_shape
         if min(height, width) < 2 ** len(config.kernels):
-            raise OptisimError(f"{height}×{width} images are too small to be halved by {len(config.kernels)} layers")
+            raise OptisimError(
+                f"{height}×{width} images are too small to be halved by {len(config.kernels)} layers"
+            )
         maps = sum(count * height * width / 4**i for i, count in enumerate(config.kernels))
-        require_memory(16 * maps * (max(config.batch_size, 500) + len(spec.class_names)), "this network", "use fewer kernels")
+        require_memory(
+            16 * maps * (max(config.batch_size, 500) + len(spec.class_names)),
+            "this network",
+            "use fewer kernels",
+        )
         self.chip = config.part(RingChip)
 
     def on_chip(self, params: PyTree) -> tuple[PyTree, dict[str, Programmed]]:
         """The parameters with each convolution's kernel as the banks give it. No input to them is negative."""
         realised, banks = dict(params), {}
         for name in (name for name in params if name.startswith("Conv")):
-            kernel, banks[name] = self.chip.realise(jax.numpy.asarray(params[name]["kernel"]), layer_number((name,)))
+            kernel, banks[name] = self.chip.realise(
+                jax.numpy.asarray(params[name]["kernel"]), layer_number((name,))
+            )
             realised[name] = params[name] | {"kernel": kernel}
         return realised, banks
 
@@ -81,17 +95,29 @@ class MicroringRecipe(Recipe[MicroringConfig]):
     def scores(self, params: PyTree, images: np.ndarray) -> np.ndarray:
         return self.digital_scores(self.on_chip(params)[0], images)
 
-    def _fit(self, params: PyTree, data: Dataset, checkpoints: Checkpoints, stage: str, on_chip: bool, **changes: Any) -> PyTree:
+    def _fit(
+        self,
+        params: PyTree,
+        data: Dataset,
+        checkpoints: Checkpoints,
+        stage: str,
+        on_chip: bool,
+        **changes: Any,
+    ) -> PyTree:
         def loss(params: PyTree, tables: None, batch: Split, step: Step) -> tuple[Array, Array]:
             images = random_shift(step, batch.inputs, 0 if on_chip else self.config.shift_pixels)
-            return cross_entropy(_logits(self.on_chip(params)[0] if on_chip else params, images), batch.targets)
+            return cross_entropy(
+                _logits(self.on_chip(params)[0] if on_chip else params, images), batch.targets
+            )
 
         def validate(params: PyTree) -> dict[str, float]:
             scores = (self.scores if on_chip else self.digital_scores)(params, data.validation.inputs)
             return {"accuracy": accuracy(scores, data.validation.targets)}
 
         training = self.config.part(Training).replace(**changes)
-        return fit(loss, params, data.train, training, validate=validate, checkpoints=checkpoints, stage=stage)
+        return fit(
+            loss, params, data.train, training, validate=validate, checkpoints=checkpoints, stage=stage
+        )
 
     def pruning_stages(self, data: Dataset, checkpoints: Checkpoints) -> Iterator[tuple[PyTree, PyTree]]:
         """The digital network at each size, before and after its fine-tuning."""
@@ -103,13 +129,25 @@ class MicroringRecipe(Recipe[MicroringConfig]):
         while config.keep_kernels and count > config.keep_kernels:
             removed = min(config.prune_step, count - config.keep_kernels)
             count -= removed
-            sample = data.train.take(np.random.default_rng([config.seed, count]).permutation(data.train.size)[:IMPORTANCE_IMAGES])
+            sample = data.train.take(
+                np.random.default_rng([config.seed, count]).permutation(data.train.size)[:IMPORTANCE_IMAGES]
+            )
             pruned = prune(params, taylor_importance(params, sample), removed)
             epochs = 3 * config.epochs if count == config.keep_kernels else config.fine_tune_epochs
-            params = self._fit(pruned, data, checkpoints, f"{count}-kernels", False, epochs=epochs, seed=(config.seed + count) % 2**31)
+            params = self._fit(
+                pruned,
+                data,
+                checkpoints,
+                f"{count}-kernels",
+                False,
+                epochs=epochs,
+                seed=(config.seed + count) % 2**31,
+            )
             yield pruned, params
 
-    def fine_tune_on_banks(self, params: PyTree, data: Dataset, checkpoints: Checkpoints, stage: str = "banks") -> PyTree:
+    def fine_tune_on_banks(
+        self, params: PyTree, data: Dataset, checkpoints: Checkpoints, stage: str = "banks"
+    ) -> PyTree:
         changes = {"epochs": self.config.bank_epochs, "learning_rate": self.config.learning_rate / 5}
         return self._fit(params, data, checkpoints, stage, True, **changes)
 
@@ -126,7 +164,9 @@ class MicroringRecipe(Recipe[MicroringConfig]):
         banks = self.on_chip(params)[1].values()
         unreached = sum(int(layer.unreached) for layer in banks)
         if unreached:
-            say(f"warning: {unreached} weights were not reached; the accuracy is that of the weights that the rings give")
+            say(
+                f"warning: {unreached} weights were not reached; the accuracy is that of the weights that the rings give"
+            )
         return super().evaluate(params, test, scores) | {
             "digital_accuracy": accuracy(self.digital_scores(params, test.inputs), test.targets),
             "unreached_weights": unreached,
@@ -136,7 +176,9 @@ class MicroringRecipe(Recipe[MicroringConfig]):
 
     def figures(self, params: PyTree, data: Dataset) -> dict[str, Figure]:
         first = self.on_chip(params)[1]["Conv_0"]
-        detuning = self.chip.detuning_rad(first.heater_mw, self.chip.scatter_rad(len(first.heater_mw), layer_number(("Conv_0",))))
+        detuning = self.chip.detuning_rad(
+            first.heater_mw, self.chip.scatter_rad(len(first.heater_mw), layer_number(("Conv_0",)))
+        )
         return {
             "kernels": pictures.kernels(params["Conv_0"]["kernel"]),
             "bank_spectrum": pictures.bank_spectrum(self.chip, detuning[0], first.weights[0]),
@@ -149,7 +191,9 @@ class MicroringRecipe(Recipe[MicroringConfig]):
             design |= {f"{name}_{part}": np.asarray(value) for part, value in layer.items()}
         for name, programmed in banks.items():
             design[f"{name}_heater_mw"], design[f"{name}_ring_weights"] = np.asarray(programmed[:2])
-            design[f"{name}_bank_gain"] = np.asarray(self.chip.targets(jax.numpy.asarray(params[name]["kernel"]))[1][:, 0])
+            design[f"{name}_bank_gain"] = np.asarray(
+                self.chip.targets(jax.numpy.asarray(params[name]["kernel"]))[1][:, 0]
+            )
         return design
 
 

@@ -38,25 +38,55 @@ class NonNegativeConfig(PowerTable, Config):
     system = "nonnegative"
 
     architecture: Architecture = setting("mlp", "the kind of network")
-    activation: Activation = setting("sinusoidal", "sigmoid is the photonic one; relu gets a bound from the data")
-    hidden: tuple[int, ...] = setting((), "width of each hidden layer; by default 256, 16 48 or 128 by architecture", at_least=1)
+    activation: Activation = setting(
+        "sinusoidal", "sigmoid is the photonic one; relu gets a bound from the data"
+    )
+    hidden: tuple[int, ...] = setting(
+        (), "width of each hidden layer; by default 256, 16 48 or 128 by architecture", at_least=1
+    )
     from_scratch: bool = setting(False, "convert before any training, and spend the epochs without signs")
     fine_tune_epochs: int = setting(2, "epochs without signs after conversion", at_least=0)
-    update: Literal["multiplicative", "clipped"] = setting("multiplicative", "how training without signs steps")
-    outer_rate: float = setting(0.003, "η_out of the multiplicative update, or the rate of clipped SGD", above=0, below=1)
+    update: Literal["multiplicative", "clipped"] = setting(
+        "multiplicative", "how training without signs steps"
+    )
+    outer_rate: float = setting(
+        0.003, "η_out of the multiplicative update, or the rate of clipped SGD", above=0, below=1
+    )
     inner_rate: float = setting(300.0, "η_in of the multiplicative update", above=0)
-    rebalance: bool = setting(True, "let each bias follow its inverted weights; without it the update is the paper's")
+    rebalance: bool = setting(
+        True, "let each bias follow its inverted weights; without it the update is the paper's"
+    )
     optics: Optics = setting("ideal", "what the network is tested on; balanced-rings is the signed version")
     extinction_db: float = setting(20.0, "attenuators: how dark they can go", above=0)
     attenuator_bits: int = setting(8, "attenuators: their resolution", at_least=1, at_most=24)
-    detector_noise: float = setting(0.0, "standard deviation of each reading, as a share of its layer's full scale", at_least=0)
+    detector_noise: float = setting(
+        0.0, "standard deviation of each reading, as a share of its layer's full scale", at_least=0
+    )
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "quick": {"epochs": 5, "batch_size": 50, "learning_rate": 0.002},
         "paper": {"epochs": 20, "batch_size": 200, "learning_rate": 0.002},
-        "cnn": {"architecture": "cnn", "epochs": 6, "batch_size": 100, "learning_rate": 0.004, "fine_tune_epochs": 1},
-        "rnn": {"architecture": "rnn", "epochs": 8, "batch_size": 200, "learning_rate": 0.002, "fine_tune_epochs": 1},
-        "scratch": {"from_scratch": True, "epochs": 10, "batch_size": 200, "outer_rate": 0.1, "inner_rate": 300.0},
+        "cnn": {
+            "architecture": "cnn",
+            "epochs": 6,
+            "batch_size": 100,
+            "learning_rate": 0.004,
+            "fine_tune_epochs": 1,
+        },
+        "rnn": {
+            "architecture": "rnn",
+            "epochs": 8,
+            "batch_size": 200,
+            "learning_rate": 0.002,
+            "fine_tune_epochs": 1,
+        },
+        "scratch": {
+            "from_scratch": True,
+            "epochs": 10,
+            "batch_size": 200,
+            "outer_rate": 0.1,
+            "inner_rate": 300.0,
+        },
     }
 
     def check(self) -> None:
@@ -85,7 +115,11 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
         shapes = jax.eval_shape(self.model.init, jax.random.key(0), jnp.zeros((1, *spec.image_shape)))
         positions = {"mlp": 1, "cnn": height * width, "rnn": height}[config.architecture]
         signals = max(config.batch_size, CALIBRATION_IMAGES) * positions * sum(widths)
-        require_memory(80 * sum(leaf.size for leaf in jax.tree.leaves(shapes)) + 20 * signals, "this network", "use smaller layers")
+        require_memory(
+            80 * sum(leaf.size for leaf in jax.tree.leaves(shapes)) + 20 * signals,
+            "this network",
+            "use smaller layers",
+        )
         self.network = NonNegativeNetwork(self.model)
         self._apply = jax.jit(self.network.apply)
 
@@ -99,11 +133,19 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
             realised = on_attenuators(layers, config.extinction_db, config.attenuator_bits)
         elif config.optics == "drop-rings":
             realised = on_drop_ports(layers, RingChip())
-        return realised, {name: params["full_scale"][name] + realised[name]["shift"] - layers[name]["shift"] for name in layers}
+        return realised, {
+            name: params["full_scale"][name] + realised[name]["shift"] - layers[name]["shift"]
+            for name in layers
+        }
 
-    def noisy_scores(self, optics: tuple[PyTree, dict[str, Array]], images: np.ndarray, noise: float) -> np.ndarray:
+    def noisy_scores(
+        self, optics: tuple[PyTree, dict[str, Array]], images: np.ndarray, noise: float
+    ) -> np.ndarray:
         layers, full_scale = optics
-        options = {"noise": {name: noise * top for name, top in full_scale.items()}, "key": jax.random.key(self.config.seed)}
+        options = {
+            "noise": {name: noise * top for name, top in full_scale.items()},
+            "key": jax.random.key(self.config.seed),
+        }
         return in_batches(partial(self._apply, layers, **(options if noise else {})), images)
 
     def scores(self, params: PyTree, images: np.ndarray) -> np.ndarray:
@@ -118,7 +160,10 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
         sample = data.train.inputs[np.random.default_rng(0).permutation(data.train.size)[:CALIBRATION_IMAGES]]
         _, layers, converted = convert(self.model, variables, sample)
         if not config.from_scratch:
-            before, after = (in_batches(f, data.test.inputs) for f in (partial(signed, variables), partial(self._apply, layers)))
+            before, after = (
+                in_batches(f, data.test.inputs)
+                for f in (partial(signed, variables), partial(self._apply, layers))
+            )
             metrics = {
                 "signed_accuracy": accuracy(before, data.test.targets),
                 "converted_accuracy": accuracy(after, data.test.targets),
@@ -131,19 +176,31 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
             scale: {name: np.float32(max(0, getattr(layer, scale))) for name, layer in report.items()}
             for scale in ("full_scale", "signed_full_scale")
         }
-        described = {name: layer._replace(calibrated=converted[name].calibrated)._asdict() for name, layer in report.items()}
-        return params, metrics | {"layers": described, "largest_range_bits": max(layer.range_bits for layer in report.values())}
+        described = {
+            name: layer._replace(calibrated=converted[name].calibrated)._asdict()
+            for name, layer in report.items()
+        }
+        return params, metrics | {
+            "layers": described,
+            "largest_range_bits": max(layer.range_bits for layer in report.values()),
+        }
 
     def _fit(self, logits: Any, params: PyTree, data: Dataset, training: Training, **options: Any) -> PyTree:
         def loss(params: PyTree, tables: None, batch: Split, step: Step) -> tuple[Array, Array]:
             return cross_entropy(logits(params, batch.inputs), batch.targets)
 
         def validate(params: PyTree) -> dict[str, float]:
-            return {"accuracy": accuracy(in_batches(partial(logits, params), data.validation.inputs), data.validation.targets)}
+            return {
+                "accuracy": accuracy(
+                    in_batches(partial(logits, params), data.validation.inputs), data.validation.targets
+                )
+            }
 
         return fit(loss, params, data.train, training, validate=validate, **options)
 
-    def _train_without_signs(self, layers: PyTree, data: Dataset, epochs: int, checkpoints: Checkpoints) -> PyTree:
+    def _train_without_signs(
+        self, layers: PyTree, data: Dataset, epochs: int, checkpoints: Checkpoints
+    ) -> PyTree:
         """Plainly, a step in W⁻ also moves the response by α times its sum, which swamps the signal.
 
         With `rebalance` the trained bias is the signed one, as two non-negative parts, and b′ and c follow from it.
@@ -161,19 +218,43 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
             if not config.rebalance:
                 return {name: layers[name] | part for name, part in trained.items()}
             return {
-                name: two_rail_layer(part["direct"], part["inverted"], part["raising"] - part["lowering"], layers[name]["ceiling"])
+                name: two_rail_layer(
+                    part["direct"],
+                    part["inverted"],
+                    part["raising"] - part["lowering"],
+                    layers[name]["ceiling"],
+                )
                 for name, part in trained.items()
             }
 
-        optimiser = multiplicative(config.outer_rate, config.inner_rate) if config.update == "multiplicative" else clipped_sgd(config.outer_rate)
+        optimiser = (
+            multiplicative(config.outer_rate, config.inner_rate)
+            if config.update == "multiplicative"
+            else clipped_sgd(config.outer_rate)
+        )
         logits = jax.jit(lambda trained, images: self.network.apply(whole(trained), images, warn=False))
-        start, training = {name: trained_part(layer) for name, layer in layers.items()}, config.part(Training).replace(epochs=epochs)
-        return whole(self._fit(logits, start, data, training, optimiser=optimiser, checkpoints=checkpoints, stage="non-negative"))
+        start, training = (
+            {name: trained_part(layer) for name, layer in layers.items()},
+            config.part(Training).replace(epochs=epochs),
+        )
+        return whole(
+            self._fit(
+                logits,
+                start,
+                data,
+                training,
+                optimiser=optimiser,
+                checkpoints=checkpoints,
+                stage="non-negative",
+            )
+        )
 
     def device_metrics(self, params: PyTree) -> Metrics:
         """Two rails double the weights and modulators. An attenuator is given a tuned ring's power."""
         optics = self.config.optics
-        sizes = [(layer["direct"][..., 0].size, layer["direct"].shape[-1]) for layer in params["layers"].values()]
+        sizes = [
+            (layer["direct"][..., 0].size, layer["direct"].shape[-1]) for layer in params["layers"].values()
+        ]
         rails = 1 if optics == "balanced-rings" else 2
         counts = Counter(device_counts(RingChip(), [(rails * inputs, neurons) for inputs, neurons in sizes]))
         if optics in ("ideal", "attenuators"):
@@ -185,18 +266,41 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
     def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:
         parts = (test.inputs[i : i + CALIBRATION_IMAGES] for i in range(0, test.size, CALIBRATION_IMAGES))
         # Only an unbounded activation can overrun its α.
-        reports = [measure(self.network, params["layers"], part)[1] for part in parts if self.config.activation == "relu"]
+        reports = [
+            measure(self.network, params["layers"], part)[1]
+            for part in parts
+            if self.config.activation == "relu"
+        ]
         clipped = sum(layer.clipped for report in reports for layer in report.values())
-        return super().evaluate(params, test, scores) | {"clipped_inputs": clipped} | self.device_metrics(params)
+        return (
+            super().evaluate(params, test, scores) | {"clipped_inputs": clipped} | self.device_metrics(params)
+        )
 
     def figures(self, params: PyTree, data: Dataset) -> dict[str, Figure]:
         figure, axes = panels(2 * len(params["layers"]), 2)
-        rails = [(name, rail, layer[rail]) for name, layer in params["layers"].items() for rail in ("direct", "inverted")]
+        rails = [
+            (name, rail, layer[rail])
+            for name, layer in params["layers"].items()
+            for rail in ("direct", "inverted")
+        ]
         for ax, (name, rail, weights) in zip(axes, rails, strict=True):
             matrix = weights.reshape(-1, weights.shape[-1])
-            show(ax, matrix, f"{name}: {rail} rail", label="weight", cmap="magma", aspect="auto", vmin=0, vmax=np.quantile(matrix, 0.995))
+            show(
+                ax,
+                matrix,
+                f"{name}: {rail} rail",
+                label="weight",
+                cmap="magma",
+                aspect="auto",
+                vmin=0,
+                vmax=np.quantile(matrix, 0.995),
+            )
             ax.set(xlabel="neuron", ylabel="input")
         return {"weights": figure}
 
     def design(self, params: PyTree) -> dict[str, np.ndarray]:
-        return {f"{name}_{part}": value for name, layer in params["layers"].items() for part, value in layer.items()}
+        return {
+            f"{name}_{part}": value
+            for name, layer in params["layers"].items()
+            for part, value in layer.items()
+        }

@@ -43,7 +43,14 @@ class PercolationConfig(Config):
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "quick": {"epochs": 4, "batch_size": 50, "learning_rate": 0.05},
-        "best": {"voters": 64, "logit_scale": 80.0, "bits": 512, "epochs": 4, "batch_size": 100, "learning_rate": 0.04},
+        "best": {
+            "voters": 64,
+            "logit_scale": 80.0,
+            "bits": 512,
+            "epochs": 4,
+            "batch_size": 100,
+            "learning_rate": 0.04,
+        },
         "two-layer": {"hidden": (256,), "epochs": 2, "batch_size": 100, "learning_rate": 0.04},
     }
 
@@ -57,7 +64,11 @@ class PercolationRecipe(Recipe[PercolationConfig]):
         self.neurons = sum(config.hidden) + classes * config.voters
         self.cells = self.neurons * grid[0] * grid[1]
         wiring = self.neurons * max(np.prod(spec.image_shape), *config.hidden, 1)
-        require_memory(32.0 * (self.cells * max(config.batch_size, word_count(config.bits)) + wiring), "this network", "use fewer neurons or bits")
+        require_memory(
+            32.0 * (self.cells * max(config.batch_size, word_count(config.bits)) + wiring),
+            "this network",
+            "use fewer neurons or bits",
+        )
         self.model = PercolationClassifier(classes, config.voters, config.hidden, grid, config.connectivity)
         self._apply: Any = jax.jit(self.model.apply, static_argnames=("bits", "streams"))
 
@@ -74,27 +85,53 @@ class PercolationRecipe(Recipe[PercolationConfig]):
         variables = jax.jit(partial(self.model.init, bits=1, streams=True))(key, key, data.train.inputs[:1])
 
         def loss(params: PyTree, wiring: PyTree, batch: Split, step: Step) -> tuple[Array, Array]:
-            rates = self._apply({"params": params, "wiring": wiring}, step.key, batch.inputs, bits=config.training_bits, streams=False)
+            rates = self._apply(
+                {"params": params, "wiring": wiring},
+                step.key,
+                batch.inputs,
+                bits=config.training_bits,
+                streams=False,
+            )
             return cross_entropy(config.logit_scale * rates, batch.targets)
 
         def validate(params: PyTree) -> dict[str, float]:
-            scores = self.scores(variables | {"params": params}, data.validation.inputs, min(config.bits, VALIDATION_BITS))
+            scores = self.scores(
+                variables | {"params": params}, data.validation.inputs, min(config.bits, VALIDATION_BITS)
+            )
             return {"accuracy": accuracy(scores, data.validation.targets)}
 
         def project(params: PyTree) -> PyTree:
             return jax.tree.map(lambda weight: jnp.clip(weight, 0, 1), params)
 
-        params = fit(loss, variables["params"], data.train, config, tables=variables["wiring"], validate=validate, project=project, checkpoints=checkpoints)
-        return variables | {"params": params}, {"neurons": self.neurons, "cells": self.cells, "bits": config.bits}
+        params = fit(
+            loss,
+            variables["params"],
+            data.train,
+            config,
+            tables=variables["wiring"],
+            validate=validate,
+            project=project,
+            checkpoints=checkpoints,
+        )
+        return variables | {"params": params}, {
+            "neurons": self.neurons,
+            "cells": self.cells,
+            "bits": config.bits,
+        }
 
     def figures(self, params: PyTree, data: Dataset) -> dict[str, Figure]:
         weight, wiring = params["params"]["layer_0"]["weight"], params["wiring"]["layer_0"]["input"]
         heard = data.test.inputs[0].ravel()[wiring[:8]]
-        lit = np.random.default_rng(0).random(heard.shape) < heard * weight[:8] + (1 - heard) * (1 - weight[:8])
+        lit = np.random.default_rng(0).random(heard.shape) < heard * weight[:8] + (1 - heard) * (
+            1 - weight[:8]
+        )
         return {"weights": pictures.weights(weight), "grids": pictures.grids(lit, self.config.connectivity)}
 
     def design(self, params: PyTree) -> dict[str, np.ndarray]:
-        design = {"connectivity": np.asarray(self.config.connectivity), "voters": np.asarray(self.config.voters)}
+        design = {
+            "connectivity": np.asarray(self.config.connectivity),
+            "voters": np.asarray(self.config.voters),
+        }
         for name, layer in params["params"].items():
             design |= {f"{name}_weight": layer["weight"], f"{name}_input": params["wiring"][name]["input"]}
         return design

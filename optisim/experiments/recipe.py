@@ -66,7 +66,9 @@ class Recipe(ABC, Generic[C]):
 
     @classmethod
     def load_data(cls, config: C) -> Dataset:
-        return load_dataset(config.data, validation_fraction=config.validation_fraction, image_side=config.image_side)
+        return load_dataset(
+            config.data, validation_fraction=config.validation_fraction, image_side=config.image_side
+        )
 
     def load_test_split(self, source: str | Path, fingerprint: str) -> Split:
         return load_test_split(source, self.spec, fingerprint)

@@ -34,7 +34,9 @@ class Camera:
         """Every frame but those of the final test."""
         return sum(size for name, size in self._sizes.items() if not name.startswith("test"))
 
-    def capture(self, name: str, inputs: Any, controls: Any, check: Callable[[np.ndarray], None] | None = None) -> Capture:
+    def capture(
+        self, name: str, inputs: Any, controls: Any, check: Callable[[np.ndarray], None] | None = None
+    ) -> Capture:
         """Frames that fail `check` are not kept, so they are taken afresh once the fault is mended."""
         inputs, controls = _safe(inputs), _safe(controls)
         calls = [
@@ -61,9 +63,13 @@ class Camera:
         def check(frames: np.ndarray) -> None:
             dark, lit = frames[:2], frames[2:]
             if lit.max() >= 0.99 and np.mean(lit == lit.max()) > 0.5:
-                raise OptisimError("the camera is saturated: over half of its pixels are at full scale. Lower the exposure")
+                raise OptisimError(
+                    "the camera is saturated: over half of its pixels are at full scale. Lower the exposure"
+                )
             if np.abs(lit - dark[0]).mean() <= 1.2 * np.abs(dark[1] - dark[0]).mean() + 1e-4:
-                raise OptisimError("the camera is dark: lit inputs look like unlit ones. Check the light and the exposure")
+                raise OptisimError(
+                    "the camera is dark: lit inputs look like unlit ones. Check the light and the exposure"
+                )
 
         self.capture("exposure", np.concatenate([np.zeros((2, *inputs.shape[1:])), inputs]), controls, check)
 
@@ -78,9 +84,13 @@ class Camera:
         try:
             frames = np.array(self.hardware.capture(inputs.copy(), controls.copy()), np.float32)
         except Exception as error:
-            raise OptisimError(f"the hardware's capture raised {type(error).__name__}: {error}{kept}") from error
+            raise OptisimError(
+                f"the hardware's capture raised {type(error).__name__}: {error}{kept}"
+            ) from error
         if frames.shape != (expected := (len(inputs), *self.hardware.output_shape)):
-            raise OptisimError(f"the hardware's capture returned shape {frames.shape} instead of {expected}{kept}")
+            raise OptisimError(
+                f"the hardware's capture returned shape {frames.shape} instead of {expected}{kept}"
+            )
         if not np.isfinite(frames).all():
             raise OptisimError(f"the hardware's capture returned NaN or infinite values{kept}")
         if check:

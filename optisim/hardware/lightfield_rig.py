@@ -26,7 +26,13 @@ class LightFieldRig(SimulatedRig):
     """Panels, or loose neurons if `neuron_um` is given. Severity 1 is mild, and 3 is harsh."""
 
     def __init__(
-        self, bench: Bench, shapes: Shapes, neuron_um: np.ndarray | None = None, *, seed: int = 0, severity: float = 1.0
+        self,
+        bench: Bench,
+        shapes: Shapes,
+        neuron_um: np.ndarray | None = None,
+        *,
+        seed: int = 0,
+        severity: float = 1.0,
     ) -> None:
         super().__init__(shapes, seed)
         self.bench, self.severity, self.loose = bench, severity, neuron_um is not None
@@ -62,7 +68,9 @@ class LightFieldRig(SimulatedRig):
             turn, shift = self._pose(rng)
             jitter = spread(0.1 * bench.pitch_um, neuron_um.shape)
             faults["neurons"] = plan_loose(bench, turn.apply(neuron_um - centre) + centre + shift + jitter)  # type: ignore[assignment]
-        self.faults = {name: value if name == "neurons" else jnp.asarray(value) for name, value in faults.items()}
+        self.faults = {
+            name: value if name == "neurons" else jnp.asarray(value) for name, value in faults.items()
+        }
 
     def _pose(self, rng: np.random.Generator) -> tuple[Rotation, np.ndarray]:
         """A tilt, a turn about the axis, and a shift of `severity` cells sideways with an axial error."""
@@ -71,7 +79,9 @@ class LightFieldRig(SimulatedRig):
         angles = self.severity * np.radians([0.4, 0.4, 0.8]) * rng.uniform(-1, 1, 3)
         return Rotation.from_rotvec(angles), self.severity * self.bench.pitch_um * shift
 
-    def _crossings(self, rng: np.random.Generator, depth: float, source: np.ndarray, direction: np.ndarray) -> np.ndarray:
+    def _crossings(
+        self, rng: np.random.Generator, depth: float, source: np.ndarray, direction: np.ndarray
+    ) -> np.ndarray:
         """The row and column at which each ray meets a misplaced panel."""
         turn, shift = self._pose(rng)
         axes = turn.as_matrix()
@@ -81,7 +91,10 @@ class LightFieldRig(SimulatedRig):
 
     def expected(self, faults: PyTree, inputs: Array, controls: Array) -> Array:
         drive = jnp.clip(in_steps(controls, 8) + faults["cell_offset"], 1e-4, 1) ** faults["cell_gamma"]
-        cells = faults["cell_gain"] * jnp.sin(jnp.pi / 2 * jnp.where(faults["dead"], faults["stuck_at"], drive)) ** 2
+        cells = (
+            faults["cell_gain"]
+            * jnp.sin(jnp.pi / 2 * jnp.where(faults["dead"], faults["stuck_at"], drive)) ** 2
+        )
         shown = faults["source_gain"] * (in_steps(inputs, 8) + 1e-4) ** faults["source_gamma"]
 
         def shine(colour: int, shown: Array, cells: Array) -> Array:

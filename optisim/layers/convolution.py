@@ -50,7 +50,9 @@ def _larger(a: Array, b: Array) -> Array:
 def pooled(maps: Float[Array, "batch height width channels"]) -> Float[Array, "batch _ _ channels"]:
     """`nn.max_pool` by 2."""
     batch, height, width, channels = maps.shape
-    blocks = maps[:, : height // 2 * 2, : width // 2 * 2].reshape(batch, height // 2, 2, width // 2, 2, channels)
+    blocks = maps[:, : height // 2 * 2, : width // 2 * 2].reshape(
+        batch, height // 2, 2, width // 2, 2, channels
+    )
     rows = _larger(blocks[:, :, 0], blocks[:, :, 1])
     return _larger(rows[:, :, :, 0], rows[:, :, :, 1])
 
@@ -59,7 +61,11 @@ def convolve_and_pool(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
     """`pooled` of a same-size convolution, as one product for each corner of the pooling window."""
     size, (batch, height, width, _channels) = len(kernel), x.shape
     padded = jnp.pad(x, [(0, 0), *[((size - 1) // 2, size // 2)] * 2, (0, 0)])
-    windows = [padded[:, i : i + height - 1 : 2, j : j + width - 1 : 2] for i in range(size + 1) for j in range(size + 1)]
+    windows = [
+        padded[:, i : i + height - 1 : 2, j : j + width - 1 : 2]
+        for i in range(size + 1)
+        for j in range(size + 1)
+    ]
     patches = jnp.concatenate(windows, axis=-1).reshape(batch * (height // 2) * (width // 2), -1)
     moved = (jnp.pad(kernel, ((i, 1 - i), (j, 1 - j), (0, 0), (0, 0))) for i in (0, 1) for j in (0, 1))
     a, b, c, d = (_tall_product(patches, corner.reshape(-1, kernel.shape[-1])) for corner in moved)

@@ -49,11 +49,15 @@ class LightFieldNetwork(nn.Module):
         self.output_gain = self.param("output_gain", gain, (self.layers, *self.frame_shape))
         self.relays = [Relay() for _ in range(self.layers - 1)]
         if self.classes:
-            self.layout = self.param("layout", nn.initializers.normal(0.1, float), (*self.frame_shape[:2], self.classes))
+            self.layout = self.param(
+                "layout", nn.initializers.normal(0.1, float), (*self.frame_shape[:2], self.classes)
+            )
         else:
             self.log_amplification = self.param("log_amplification", nn.initializers.zeros, (), float)
 
-    def __call__(self, device: Device, images: Array, softness: Any = None, measure: bool = False) -> tuple[Array, Array]:
+    def __call__(
+        self, device: Device, images: Array, softness: Any = None, measure: bool = False
+    ) -> tuple[Array, Array]:
         return self.last_layer(device, self.hidden_layers(device, images, measure), softness)
 
     def hidden_layers(self, device: Device, images: Array, measure: bool = False) -> Array:
@@ -78,7 +82,9 @@ class LightFieldNetwork(nn.Module):
             layout = jnp.where(softness > 0.2, soft, straight_through(soft, layout))
         layout = layout.reshape(*self.frame_shape[:2], *(1,) * (gain.ndim - 2), self.classes)
         everywhere = jnp.full((*gain.shape, 1), 1 / gain.size)
-        sums = weighted_sums(device, inputs, controls, jnp.concatenate([gain[..., None] * layout, everywhere], axis=-1))
+        sums = weighted_sums(
+            device, inputs, controls, jnp.concatenate([gain[..., None] * layout, everywhere], axis=-1)
+        )
         return safe_ratio(sums[:, :-1], sums[:, :-1].mean(axis=1, keepdims=True)), sums[:, -1].mean()
 
 

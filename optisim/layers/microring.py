@@ -30,7 +30,9 @@ def layer_number(path: tuple[str, ...]) -> int:
 
 def _warn_unreached(name: str, count: Array) -> None:
     if count.any():
-        warnings.warn(f"{name}: calibration did not reach {count.max()} weights", RuntimeWarning, stacklevel=1)
+        warnings.warn(
+            f"{name}: calibration did not reach {count.max()} weights", RuntimeWarning, stacklevel=1
+        )
 
 
 def _use_banks(layer: nn.Module, chip: RingChip) -> None:
@@ -38,9 +40,15 @@ def _use_banks(layer: nn.Module, chip: RingChip) -> None:
 
     def on_banks(inputs: Array, kernel: Array, *geometry: Any, **options: Any) -> Array:
         weights, programmed = chip.realise(kernel, layer_number(layer.path))
-        recorded = layer.sow("calibration", "banks", programmed, reduce_fn=lambda _, new: new) if not layer.is_initializing() else True
+        recorded = (
+            layer.sow("calibration", "banks", programmed, reduce_fn=lambda _, new: new)
+            if not layer.is_initializing()
+            else True
+        )
         if not recorded and chip.programming == "joint":
-            jax.debug.callback(partial(_warn_unreached, "/".join(layer.path) or "layer"), programmed.unreached)
+            jax.debug.callback(
+                partial(_warn_unreached, "/".join(layer.path) or "layer"), programmed.unreached
+            )
         options["precision"] = jax.lax.Precision.HIGHEST
         positive = jnp.where(inputs >= 0, inputs, 0)
         result = product(positive, weights, *geometry, **options)
@@ -91,11 +99,19 @@ class OnBanks(NamedTuple):
     def calibration(self, variables: PyTree, *args: Any, **kwargs: Any) -> dict[str, Programmed]:
         """Heater powers, weights and misses, by layer. The arguments are an example call of the model."""
         recorded = jax.jit(lambda: self.apply(variables, *args, mutable="calibration", **kwargs)[1])()
-        return {"/".join(path[:-1]): banks for path, banks in flatten_dict(recorded.get("calibration", {})).items()}
+        return {
+            "/".join(path[:-1]): banks
+            for path, banks in flatten_dict(recorded.get("calibration", {})).items()
+        }
 
 
 def convert(
-    model: nn.Module, variables: PyTree, *args: Any, chip: RingChip | None = None, only: tuple[str, ...] | None = None, **kwargs: Any
+    model: nn.Module,
+    variables: PyTree,
+    *args: Any,
+    chip: RingChip | None = None,
+    only: tuple[str, ...] | None = None,
+    **kwargs: Any,
 ) -> OnBanks:
     """Put a trained model onto banks, and refuse if calibration cannot reach its weights."""
     converted = OnBanks(model, chip or RingChip(), only)

@@ -25,7 +25,9 @@ class PercolationLayer(nn.Module):
     connectivity: int = 8
 
     @nn.compact
-    def __call__(self, key: PRNGKeyArray, inputs: Float[Array, "batch inputs"] | Stream, bits: int = 32) -> Array | Stream:
+    def __call__(
+        self, key: PRNGKeyArray, inputs: Float[Array, "batch inputs"] | Stream, bits: int = 32
+    ) -> Array | Stream:
         """Streams give streams, as the device does. Probabilities give firing rates over `bits` trials, with a gradient."""
         count = inputs.words.shape[1] if isinstance(inputs, Stream) else inputs.shape[1]
 
@@ -35,15 +37,24 @@ class PercolationLayer(nn.Module):
             return jax.vmap(lambda key: jnp.resize(jax.random.permutation(key, count), self.grid))(keys)
 
         def near_threshold(key: Array, shape: tuple[int, ...]) -> Array:
-            return 1 - THRESHOLDS[self.connectivity] + jax.random.uniform(key, shape, minval=-0.25, maxval=0.25)
+            return (
+                1 - THRESHOLDS[self.connectivity] + jax.random.uniform(key, shape, minval=-0.25, maxval=0.25)
+            )
 
         wiring = self.variable("wiring", "input", wire).value
         weight = self.param("weight", near_threshold, (self.neurons, *self.grid))
         if isinstance(inputs, Stream):
-            heard, weights = Stream(inputs.words[:, wiring], inputs.bits), bitstreams.encode(key, weight, inputs.bits)
-            return digital_neuron(bitstreams.multiply(heard, weights, bipolar=True), connectivity=self.connectivity)
+            heard, weights = (
+                Stream(inputs.words[:, wiring], inputs.bits),
+                bitstreams.encode(key, weight, inputs.bits),
+            )
+            return digital_neuron(
+                bitstreams.multiply(heard, weights, bipolar=True), connectivity=self.connectivity
+            )
         heard_p = inputs[:, wiring]
-        return firing_probability(key, heard_p * weight + (1 - heard_p) * (1 - weight), bits=bits, connectivity=self.connectivity)
+        return firing_probability(
+            key, heard_p * weight + (1 - heard_p) * (1 - weight), bits=bits, connectivity=self.connectivity
+        )
 
 
 class PercolationClassifier(nn.Module):
@@ -56,7 +67,9 @@ class PercolationClassifier(nn.Module):
     connectivity: int = 8
 
     @nn.compact
-    def __call__(self, key: PRNGKeyArray, images: Array, bits: int, *, streams: bool) -> Float[Array, "batch classes"]:
+    def __call__(
+        self, key: PRNGKeyArray, images: Array, bits: int, *, streams: bool
+    ) -> Float[Array, "batch classes"]:
         """With `streams`, the pixels become bit streams once, and only bits pass from there to the counters.
 
         Every image then meets the same random numbers, so its class does not depend on its place in the batch.

@@ -42,16 +42,26 @@ class RingChip(Settings):
     bus_um: float = setting(30.0, "length of bus between neighbouring rings", above=0)
     channel_spacing: float = setting(8.0, "distance between channels, in linewidths", above=0)
     heater_mw_per_pi: float = setting(20.0, "heater power for a round-trip phase of π", above=0)
-    heater_bias_mw: float = setting(10.0, "heater power that brings a ring onto its channel; the limit is twice this", above=0)
-    heater_crosstalk: float = setting(0.03, "share of a heater's effect on its neighbour; it falls geometrically", at_least=0, below=1)
+    heater_bias_mw: float = setting(
+        10.0, "heater power that brings a ring onto its channel; the limit is twice this", above=0
+    )
+    heater_crosstalk: float = setting(
+        0.03, "share of a heater's effect on its neighbour; it falls geometrically", at_least=0, below=1
+    )
     tuning_bits: int = setting(16, "resolution of the heater drivers", at_least=1, at_most=24)
-    scatter_um: float = setting(2e-4, "standard deviation of the resonances as made; calibration sees it", at_least=0)
+    scatter_um: float = setting(
+        2e-4, "standard deviation of the resonances as made; calibration sees it", at_least=0
+    )
     drift_k: float = setting(0.0, "change of temperature since calibration")
     drift_um_per_k: float = setting(8e-5, "red shift of the resonances with temperature")
     chip_seed: int = setting(0, "draws the scatter", at_least=0)
-    programming: Literal["joint", "ring-by-ring"] = setting("joint", "calibrate each bank as a whole, or each ring as if alone")
+    programming: Literal["joint", "ring-by-ring"] = setting(
+        "joint", "calibrate each bank as a whole, or each ring as if alone"
+    )
     weight_range: float = setting(0.8, "the ring weight that stands for a bank's largest", above=0, at_most=1)
-    weight_bits: float = setting(10.96, "precision of the weights: steps of 2/2^bits on [−1, 1]", at_least=1, at_most=24)
+    weight_bits: float = setting(
+        10.96, "precision of the weights: steps of 2/2^bits on [−1, 1]", at_least=1, at_most=24
+    )
     scale_weights: bool = setting(True, "scale each bank to the full range before rounding its weights")
 
     def check(self) -> None:
@@ -72,7 +82,9 @@ class RingChip(Settings):
     @property
     def free_spectral_range_um(self) -> float:
         guide = microring.Waveguide()
-        return float(microring.free_spectral_range_um(guide.center_wavelength_um, self.radius_um, guide.n_group))  # type: ignore[arg-type]
+        return float(
+            microring.free_spectral_range_um(guide.center_wavelength_um, self.radius_um, guide.n_group)
+        )  # type: ignore[arg-type]
 
     @property
     def channel_um(self) -> np.ndarray:
@@ -85,14 +97,17 @@ class RingChip(Settings):
         distance = np.abs(np.subtract.outer(np.arange(self.rings), np.arange(self.rings)))
         return np.pi / self.heater_mw_per_pi * self.heater_crosstalk**distance
 
-    def bank(self, wavelength_um: np.ndarray | None = None) -> microring.Bank:
+    @property
+    def radii_um(self) -> np.ndarray:
         """Each ring is sized to resonate on its own channel, so tuning phases are detunings from it."""
         wavenumber = microring.Waveguide().wavenumber(self.channel_um)
-        order = np.round(wavenumber.mean() * self.radius_um)
+        return np.round(wavenumber.mean() * self.radius_um) / wavenumber
+
+    def bank(self, wavelength_um: np.ndarray | None = None) -> microring.Bank:
         coupling, bus = np.full(self.rings, self.coupling), np.full(self.rings - 1, self.bus_um)
         losses = {"ring_loss_db_cm": self.loss_db_cm, "bus_loss_db_cm": self.loss_db_cm}
         wavelength_um = self.channel_um if wavelength_um is None else wavelength_um
-        return microring.plan_bank(wavelength_um, order / wavenumber, coupling, coupling, bus, bus, **losses)  # type: ignore[arg-type]
+        return microring.plan_bank(wavelength_um, self.radii_um, coupling, coupling, bus, bus, **losses)  # type: ignore[arg-type]
 
     def shift_rad(self, shift_um: ArrayLike) -> ArrayLike:
         return 2 * np.pi * shift_um / self.free_spectral_range_um
@@ -108,11 +123,15 @@ class RingChip(Settings):
     def weights_at(self, heater_mw: Array, scatter_rad: Array, *, balanced: bool = True) -> Array:
         """What banks give for these heater powers, differentiably, with the drivers' steps and the drift."""
         stepped = rounded(heater_mw, 2 * self.heater_bias_mw / (2**self.tuning_bits - 1))
-        detuning = self.detuning_rad(stepped, scatter_rad) + self.shift_rad(self.drift_k * self.drift_um_per_k)
+        detuning = self.detuning_rad(stepped, scatter_rad) + self.shift_rad(
+            self.drift_k * self.drift_um_per_k
+        )
         return microring.bank_weights(self.bank(), detuning, balanced=balanced)
 
     @partial(jax.jit, static_argnames=("self", "balanced"))
-    def program(self, target: Float[Array, "banks rings"], scatter_rad: Array, *, balanced: bool = True) -> Programmed:
+    def program(
+        self, target: Float[Array, "banks rings"], scatter_rad: Array, *, balanced: bool = True
+    ) -> Programmed:
         """Heater powers for target weights. Whatever is out of reach shows in `miss` and `unreached`."""
         bank, ring = self.bank(), (self.coupling, self.coupling, self.alpha)
         target = jax.lax.stop_gradient(jnp.asarray(target, float))
@@ -130,7 +149,9 @@ class RingChip(Settings):
             return jax.lax.map(lambda pair: calibrated(*pair), (target, guess), batch_size=BANKS_AT_ONCE)
 
         def retried(side: Array, detuning: Array) -> Array:
-            other = from_guess(jnp.where(jnp.abs(error(detuning)).max(1, keepdims=True) > REACHED, side * alone, detuning))
+            other = from_guess(
+                jnp.where(jnp.abs(error(detuning)).max(1, keepdims=True) > REACHED, side * alone, detuning)
+            )
             better = jnp.abs(error(other)).max(axis=1) < jnp.abs(error(detuning)).max(axis=1)
             return jnp.where(better[:, None], other, detuning)
 
@@ -149,12 +170,16 @@ class RingChip(Settings):
         """A neuron with more inputs than a bank has rings is split over several, whose outputs are added."""
         return -(-inputs // self.rings)
 
-    def to_banks(self, kernel: Float[Array, "*inputs outputs"], fill: float = 0.0) -> Float[Array, "banks rings"]:
+    def to_banks(
+        self, kernel: Float[Array, "*inputs outputs"], fill: float = 0.0
+    ) -> Float[Array, "banks rings"]:
         by_neuron = kernel.reshape(-1, kernel.shape[-1]).T
         padding = -by_neuron.shape[1] % self.rings
         return jnp.pad(by_neuron, ((0, 0), (0, padding)), constant_values=fill).reshape(-1, self.rings)
 
-    def from_banks(self, banks: Float[Array, "banks rings"], shape: tuple[int, ...]) -> Float[Array, "*inputs outputs"]:
+    def from_banks(
+        self, banks: Float[Array, "banks rings"], shape: tuple[int, ...]
+    ) -> Float[Array, "*inputs outputs"]:
         return banks.reshape(shape[-1], -1)[:, : math.prod(shape[:-1])].T.reshape(shape)
 
     def targets(self, kernel: Array) -> tuple[Float[Array, "banks rings"], Float[Array, "banks 1"]]:

@@ -27,6 +27,11 @@ def linear_accuracy(data: Dataset, epochs: int = 20) -> float:
     params = {"weight": jnp.zeros((data.train.inputs[0].size, classes)), "bias": jnp.zeros(classes)}
     training = Training(epochs=epochs, batch_size=200, learning_rate=0.005)
     params = fit(
-        loss, params, data.train, training, stage="linear", validate=lambda p: {"accuracy": accuracy(p, data.validation)}
+        loss,
+        params,
+        data.train,
+        training,
+        stage="linear",
+        validate=lambda p: {"accuracy": accuracy(p, data.validation)},
     )
     return accuracy(params, data.test)

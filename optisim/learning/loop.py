@@ -74,7 +74,14 @@ class Optimisation:
 
     @partial(jax.jit, static_argnums=0)
     def _steps(
-        self, carry: tuple[State, Array], tables: PyTree, data: Any, batches: Array, key: Array, start: int, stop: int
+        self,
+        carry: tuple[State, Array],
+        tables: PyTree,
+        data: Any,
+        batches: Array,
+        key: Array,
+        start: int,
+        stop: int,
     ) -> tuple[State, Array]:
         def body(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
             state, measures = self.step(carry[0], tables, jax.tree.map(lambda a: a[batches[i]], data), key)
@@ -117,7 +124,10 @@ def shuffled_batches(size: int, batch_size: int, *seed: int) -> Int[np.ndarray, 
 
 
 def report_epoch(stage: str, history: History, epochs: int) -> None:
-    shown = (f"{name.replace('_', ' ')} {value:{'d' if isinstance(value, int) else '.4f'}}" for name, value in history[-1].items())
+    shown = (
+        f"{name.replace('_', ' ')} {value:{'d' if isinstance(value, int) else '.4f'}}"
+        for name, value in history[-1].items()
+    )
     say(f"{stage} epoch {len(history)}/{epochs}: {', '.join(shown)}")
 
 
@@ -141,7 +151,9 @@ def fit(
     size = len(jax.tree.leaves(data)[0])
     steps = size // min(training.batch_size, size)
     optimiser = optimiser or optax.adam(training.learning_rate)
-    optimisation = Optimisation(loss, optimiser, steps * training.epochs, training.schedule == "cosine", project)
+    optimisation = Optimisation(
+        loss, optimiser, steps * training.epochs, training.schedule == "cosine", project
+    )
     checkpoints = checkpoints or Checkpoints()
     state, history = checkpoints.restore(stage, optimisation.start(params))
     data, key = jax.device_put(data), jax.random.key(training.seed)

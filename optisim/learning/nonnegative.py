@@ -44,7 +44,13 @@ class Conversion(NamedTuple):
 
 
 def convert(
-    model: nn.Module, variables: PyTree, calibration: Any, *, input_max: float = 1.0, headroom: float = 1.5, **call_options: Any
+    model: nn.Module,
+    variables: PyTree,
+    calibration: Any,
+    *,
+    input_max: float = 1.0,
+    headroom: float = 1.5,
+    **call_options: Any,
 ) -> Conversion:
     """Convert a model whose inputs lie in [0, `input_max`]. `call_options` go to the model, such as `train=False`.
 
@@ -65,16 +71,22 @@ def convert(
         }
 
     expected = model.apply(variables, calibration, **call_options)
-    seen = _input_ranges(network, calibration, lambda name, layer, x: _signed_response(layer, signed[name], x))
+    seen = _input_ranges(
+        network, calibration, lambda name, layer, x: _signed_response(layer, signed[name], x)
+    )
     near, far = (_probed_ranges(network, signed, calibration, input_max, limit) for limit in (1e3, 1e6))
     ceilings, calibrated = {}, {}
     for name, layer in signed.items():
         if min(far[name][0].min(), seen[name][0].min()) < 0:
-            raise OptisimError(f"cannot convert {name}: its input can be negative. Put a non-negative activation before it")
+            raise OptisimError(
+                f"cannot convert {name}: its input can be negative. Put a non-negative activation before it"
+            )
         # One α for the layer's input, and in a recurrent cell another for its state.
         split = [len(seen[name][1]) - layer.state_size] if layer.state_size else []
         parts = []
-        for on_data, nearer, further in zip(*(np.split(r[name][1], split) for r in (seen, near, far)), strict=True):
+        for on_data, nearer, further in zip(
+            *(np.split(r[name][1], split) for r in (seen, near, far)), strict=True
+        ):
             bounded = further.max() <= 1.001 * nearer.max() and on_data.max() <= 1.01 * further.max()
             top = 1.001 * max(further.max(), on_data.max()) if bounded else headroom * on_data.max()
             parts.append(np.full(len(on_data), top))
@@ -85,8 +97,12 @@ def convert(
     outputs, report = measure(network, params, calibration)
     for ours, theirs in zip(jax.tree.leaves(outputs), jax.tree.leaves(expected), strict=True):
         if np.median(np.abs(ours - theirs)) > 1e-2 * np.abs(theirs).mean() + 1e-3:
-            raise OptisimError("cannot convert the model: a layer's output is used both before and after its batch normalisation")
-    return Conversion(network, params, {name: r._replace(calibrated=calibrated[name]) for name, r in report.items()})
+            raise OptisimError(
+                "cannot convert the model: a layer's output is used both before and after its batch normalisation"
+            )
+    return Conversion(
+        network, params, {name: r._replace(calibrated=calibrated[name]) for name, r in report.items()}
+    )
 
 
 def measure(network: NonNegativeNetwork, params: PyTree, inputs: Any) -> tuple[Any, dict[str, LayerReport]]:
@@ -98,14 +114,18 @@ def measure(network: NonNegativeNetwork, params: PyTree, inputs: Any) -> tuple[A
         outside = np.sum((x < 0) | (x > np.asarray(params[name]["ceiling"])))
         rows.setdefault(name, []).append((z.mean(), np.mean(z**2), z.max(), np.abs(z).max(), outside))
 
-    outputs = jax.block_until_ready(jax.jit(lambda p, x: network.apply(p, x, watch=watch, warn=False))(params, inputs))
+    outputs = jax.block_until_ready(
+        jax.jit(lambda p, x: network.apply(p, x, watch=watch, warn=False))(params, inputs)
+    )
     jax.effects_barrier()
     report = {}
     for name, calls in rows.items():
         mean, square, top, largest, outside = np.array(calls, float).T
         shift, spread = float(params[name]["shift"]), np.sqrt(max(square.mean() - mean.mean() ** 2, 1e-30))
         bits, ceiling = float(np.log2(1 + shift / spread)), float(np.max(params[name]["ceiling"]))
-        report[name] = LayerReport(ceiling, False, shift, bits, shift + float(top.max()), float(largest.max()), int(outside.sum()))
+        report[name] = LayerReport(
+            ceiling, False, shift, bits, shift + float(top.max()), float(largest.max()), int(outside.sum())
+        )
     return outputs, report
 
 
@@ -122,17 +142,23 @@ class _Layers:
     variables: PyTree
     layers: dict[str, _Signed] = field(default_factory=dict)
     used: set[tuple[str, ...]] = field(default_factory=set)
-    produced: list[tuple[Any, str]] = field(default_factory=list)  # linear layers' outputs, and whose they are
+    produced: list[tuple[Any, str]] = field(
+        default_factory=list
+    )  # linear layers' outputs, and whose they are
     unfolded: list[tuple[Any, str, np.ndarray, np.ndarray]] = field(default_factory=list)
 
     def read(self, model: nn.Module, inputs: Array, call_options: Mapping[str, Any]) -> dict[str, _Signed]:
         with nn.intercept_methods(self._intercept):
             jax.eval_shape(lambda x: model.apply(self.variables, x, **call_options), inputs)
         for _, name, _, _ in self.unfolded:
-            raise OptisimError(f"cannot convert {name}: batch normalisation must directly follow a layer, or precede a dense one")
+            raise OptisimError(
+                f"cannot convert {name}: batch normalisation must directly follow a layer, or precede a dense one"
+            )
         for path in flatten_dict(self.variables.get("params", {})):
             if not any(path[:depth] in self.used for depth in range(len(path))):
-                raise OptisimError(f"cannot convert {'.'.join(path)}: it is no parameter of a layer that the call uses and can convert")
+                raise OptisimError(
+                    f"cannot convert {'.'.join(path)}: it is no parameter of a layer that the call uses and can convert"
+                )
         return self.layers
 
     def _own(self, layer: nn.Module, collection: str = "params") -> PyTree:
@@ -146,18 +172,26 @@ class _Layers:
             return call(*args, **kwargs)
         if isinstance(layer, nn.BatchNorm):
             return self._fold(layer, given[0], call, args, kwargs)
-        if isinstance(layer, nn.Dropout) and layer.rate and not (layer.deterministic or kwargs.get("deterministic") or any(args[1:2])):
+        if (
+            isinstance(layer, nn.Dropout)
+            and layer.rate
+            and not (layer.deterministic or kwargs.get("deterministic") or any(args[1:2]))
+        ):
             raise OptisimError(f"cannot convert {name}: dropout must be switched off")
         if not isinstance(layer, LINEAR_LAYERS):
             if kind.__module__.startswith("flax.") and not isinstance(layer, TRANSPARENT):
                 raise OptisimError(f"cannot convert {name}: {kind.__name__} has no non-negative form")
             return call(*args, **kwargs)
-        if not any(kind.__call__ is base.__call__ for base in LINEAR_LAYERS) and not isinstance(layer, nn.SimpleCell):
+        if not any(kind.__call__ is base.__call__ for base in LINEAR_LAYERS) and not isinstance(
+            layer, nn.SimpleCell
+        ):
             raise OptisimError(f"cannot convert {name}: {kind.__name__} changes what its base layer computes")
 
         self.used.add(layer.path)
         self.layers.setdefault(name, self._weights(layer))
-        for entry in [entry for entry in self.unfolded if entry[0] is given[0] and isinstance(layer, nn.Dense)]:
+        for entry in [
+            entry for entry in self.unfolded if entry[0] is given[0] and isinstance(layer, nn.Dense)
+        ]:
             (kernel, bias, _), (_, _, scale, offset) = self.layers[name], entry
             self.layers[name] = _Signed(scale[:, None] * kernel, bias + offset @ kernel)
             self.unfolded = [other for other in self.unfolded if other is not entry]
@@ -171,14 +205,19 @@ class _Layers:
             recurrent = own["h"]["kernel"] + layer.residual * np.eye(layer.features)
             return _Signed(np.concatenate([own["i"]["kernel"], recurrent]), own["i"]["bias"], layer.features)
         mask = getattr(layer, "mask", None)
-        return _Signed(own["kernel"] * (1 if mask is None else np.asarray(mask)), own.get("bias", np.zeros(layer.features)))
+        return _Signed(
+            own["kernel"] * (1 if mask is None else np.asarray(mask)),
+            own.get("bias", np.zeros(layer.features)),
+        )
 
     def _fold(self, layer: Any, x: Array, call: Callable, args: Any, kwargs: Any) -> Any:
         name, own, statistics = layer_name(layer), self._own(layer), self._own(layer, "batch_stats")
         if not (layer.use_running_average or kwargs.get("use_running_average") or any(args[1:2])):
             raise OptisimError(f"cannot convert {name}: batch normalisation must use its running averages")
         if layer.axis not in (-1, x.ndim - 1) or layer.path in self.used:
-            raise OptisimError(f"cannot convert {name}: batch normalisation must act once, over the last axis")
+            raise OptisimError(
+                f"cannot convert {name}: batch normalisation must act once, over the last axis"
+            )
         self.used.add(layer.path)
         scale = own.get("scale", 1) / np.sqrt(statistics["var"] + layer.epsilon)
         offset, output = own.get("bias", 0) - scale * statistics["mean"], call(*args, **kwargs)
@@ -192,13 +231,20 @@ class _Layers:
 
 def _signed_response(layer: Any, weights: _Signed, x: Array) -> Array:
     kernel, bias = jnp.asarray(weights.kernel), jnp.asarray(weights.bias)
-    return detector_reading(layer, {"direct": kernel, "inverted": 0 * kernel, "bias": bias, "ceiling": jnp.zeros(())}, x)
+    return detector_reading(
+        layer, {"direct": kernel, "inverted": 0 * kernel, "bias": bias, "ceiling": jnp.zeros(())}, x
+    )
 
 
 def _filled(layer: Any, weights: _Signed, x: Array, values: np.ndarray) -> Array:
     """A response that is the same everywhere in an example, and takes the values in turn along the batch."""
     shape = jax.eval_shape(lambda x: _signed_response(layer, weights, x), x).shape
-    return jnp.broadcast_to(jnp.asarray(values[np.arange(shape[0]) * len(values) // shape[0]]).reshape(-1, *[1] * (len(shape) - 1)), shape)
+    return jnp.broadcast_to(
+        jnp.asarray(values[np.arange(shape[0]) * len(values) // shape[0]]).reshape(
+            -1, *[1] * (len(shape) - 1)
+        ),
+        shape,
+    )
 
 
 def _input_ranges(network: NonNegativeNetwork, inputs: Array, response: Callable) -> dict[str, np.ndarray]:
@@ -214,16 +260,23 @@ def _input_ranges(network: NonNegativeNetwork, inputs: Array, response: Callable
         jax.debug.callback(partial(note, name), flat.min(axis=0), flat.max(axis=0))
         return response(name, layer, x)
 
-    jax.block_until_ready(jax.jit(lambda x: run_with(watching, network.model, x, network.call_options))(inputs))
+    jax.block_until_ready(
+        jax.jit(lambda x: run_with(watching, network.model, x, network.call_options))(inputs)
+    )
     jax.effects_barrier()
     return ranges
 
 
-def _probed_ranges(network: NonNegativeNetwork, signed: Mapping[str, _Signed], like: Array, input_max: float, limit: float) -> dict[str, np.ndarray]:
+def _probed_ranges(
+    network: NonNegativeNetwork, signed: Mapping[str, _Signed], like: Array, input_max: float, limit: float
+) -> dict[str, np.ndarray]:
     """What the activations can give: every layer's response is replaced by a sweep out to ±`limit`."""
     tail = np.geomspace(4, limit, 40)
     values = np.concatenate([-tail, np.linspace(-4, 4, 401), tail])
-    inputs = jnp.broadcast_to(jnp.linspace(0, input_max, len(values)).reshape(-1, *[1] * (like.ndim - 1)), (len(values), *like.shape[1:]))
+    inputs = jnp.broadcast_to(
+        jnp.linspace(0, input_max, len(values)).reshape(-1, *[1] * (like.ndim - 1)),
+        (len(values), *like.shape[1:]),
+    )
     return _input_ranges(network, inputs, lambda name, layer, x: _filled(layer, signed[name], x, values))
 
 
@@ -231,8 +284,15 @@ def _refuse_bare_products(signed: Mapping[str, _Signed], network: NonNegativeNet
     """A matrix product outside any layer would pass through with its signs."""
 
     def without_layers(x: Array) -> Any:
-        return run_with(lambda name, layer, x: _filled(layer, signed[name], x, np.zeros(1)), network.model, x, network.call_options)
+        return run_with(
+            lambda name, layer, x: _filled(layer, signed[name], x, np.zeros(1)),
+            network.model,
+            x,
+            network.call_options,
+        )
 
     program = str(jax.make_jaxpr(without_layers)(inputs))
     for product in (product for product in SIGNED_PRODUCTS if f"{product}[" in program):
-        raise OptisimError(f"cannot convert {type(network.model).__name__}: it computes a {product} outside its layers")
+        raise OptisimError(
+            f"cannot convert {type(network.model).__name__}: it computes a {product} outside its layers"
+        )

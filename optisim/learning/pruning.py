@@ -16,7 +16,9 @@ def kernel_counts(params: PyTree) -> tuple[int, ...]:
 
 
 def network_for(params: PyTree) -> ConvNet:
-    return ConvNet(kernel_counts(params), params["Dense_0"]["bias"].size, params["Conv_0"]["kernel"].shape[0], fused=True)
+    return ConvNet(
+        kernel_counts(params), params["Dense_0"]["bias"].size, params["Conv_0"]["kernel"].shape[0], fused=True
+    )
 
 
 def taylor_importance(params: PyTree, examples: Split) -> list[np.ndarray]:
@@ -29,10 +31,16 @@ def taylor_importance(params: PyTree, examples: Split) -> list[np.ndarray]:
         def loss(gates: list[Array]) -> Array:
             return cross_entropy(model.apply({"params": params}, batch.inputs, gates), batch.targets)[0]  # type: ignore[arg-type]
 
-        return jnp.concatenate(jax.grad(loss)([jnp.ones((batch.size, count)) for count in model.kernels]), axis=1)
+        return jnp.concatenate(
+            jax.grad(loss)([jnp.ones((batch.size, count)) for count in model.kernels]), axis=1
+        )
 
-    importance = np.abs(in_batches(lambda index: slopes(examples.take(index)), np.arange(examples.size), 250)).mean(axis=0)
-    return [layer / (np.linalg.norm(layer) or 1) for layer in np.split(importance, np.cumsum(model.kernels)[:-1])]
+    importance = np.abs(
+        in_batches(lambda index: slopes(examples.take(index)), np.arange(examples.size), 250)
+    ).mean(axis=0)
+    return [
+        layer / (np.linalg.norm(layer) or 1) for layer in np.split(importance, np.cumsum(model.kernels)[:-1])
+    ]
 
 
 def prune(params: PyTree, importance: list[np.ndarray], count: int) -> PyTree:
@@ -40,16 +48,23 @@ def prune(params: PyTree, importance: list[np.ndarray], count: int) -> PyTree:
 
     Every layer keeps its best kernel.
     """
-    ranked = np.concatenate([np.where(np.arange(len(layer)) == layer.argmax(), np.inf, layer) for layer in importance])
+    ranked = np.concatenate(
+        [np.where(np.arange(len(layer)) == layer.argmax(), np.inf, layer) for layer in importance]
+    )
     if not 0 <= count <= len(ranked) - len(importance):
-        raise OptisimError(f"cannot remove {count} of {len(ranked)} kernels and leave one in each of {len(importance)} layers")
+        raise OptisimError(
+            f"cannot remove {count} of {len(ranked)} kernels and leave one in each of {len(importance)} layers"
+        )
     kept = np.ones(len(ranked), bool)
     kept[np.argsort(ranked, kind="stable")[:count]] = False
 
     pruned, incoming = {}, np.ones(params["Conv_0"]["kernel"].shape[2], bool)
     for i, outgoing in enumerate(np.split(kept, np.cumsum(kernel_counts(params))[:-1])):
         layer = jax.device_get(params[f"Conv_{i}"])
-        pruned[f"Conv_{i}"] = {"kernel": layer["kernel"][:, :, incoming][..., outgoing], "bias": layer["bias"][outgoing]}
+        pruned[f"Conv_{i}"] = {
+            "kernel": layer["kernel"][:, :, incoming][..., outgoing],
+            "bias": layer["bias"][outgoing],
+        }
         incoming = outgoing
     dense = jax.device_get(params["Dense_0"])
     by_channel = dense["kernel"].reshape(-1, len(incoming), dense["bias"].size)

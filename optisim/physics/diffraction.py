@@ -68,7 +68,9 @@ def _waves(wavelength_um: float, coherence: Coherence) -> tuple[Wave, Wave]:
     if not wavelength_um > 0:
         raise ValueError(f"wavelength_um must be positive, not {wavelength_um}")
     incoming, outgoing = Wave(wavelength_um), Wave(wavelength_um, obliquity=1)
-    return (incoming.squared(), outgoing.squared()) if coherence == "fully-incoherent" else (incoming, outgoing)
+    return (
+        (incoming.squared(), outgoing.squared()) if coherence == "fully-incoherent" else (incoming, outgoing)
+    )
 
 
 def _points(*arrays: ArrayLike) -> list[np.ndarray]:
@@ -175,7 +177,9 @@ def plane_intensity(
         return einsum("s,sp->p", weight, _to_intensity(field, plane.coherence))
 
     empty = jnp.zeros_like(jax.eval_shape(contribution, sources[0], weights[0]))
-    total, _ = jax.lax.scan(lambda total, chunk: (total + contribution(*chunk), None), empty, (sources, weights))
+    total, _ = jax.lax.scan(
+        lambda total, chunk: (total + contribution(*chunk), None), empty, (sources, weights)
+    )
     return power(total) if coherent else total
 
 

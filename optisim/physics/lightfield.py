@@ -56,7 +56,9 @@ class Bench:
 
     def panel_neurons(self, panels: int) -> np.ndarray:
         shape = (self.side, self.side)
-        return np.concatenate([grid_points(shape, self.pitch_um, t * self.depth_um) for t in self.panel_depths(panels)])
+        return np.concatenate(
+            [grid_points(shape, self.pitch_um, t * self.depth_um) for t in self.panel_depths(panels)]
+        )
 
     def normal_neurons(self, rng: np.random.Generator, panels: int = 3) -> np.ndarray:
         """Panels whose cells are jittered by half a cell sideways and a tenth of the panels' spacing in depth."""
@@ -97,7 +99,9 @@ class LooseNeurons:
 
     def summed(self, per_neuron: Array) -> Array:
         crossed = per_neuron.at[self.neuron].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        total = jax.ops.segment_sum(crossed, self.ray, self.gain.size, indices_are_sorted=True, mode="promise_in_bounds")
+        total = jax.ops.segment_sum(
+            crossed, self.ray, self.gain.size, indices_are_sorted=True, mode="promise_in_bounds"
+        )
         return total.reshape(self.gain.shape)
 
     def along_rays(self, controls: Array) -> Array:
@@ -115,13 +119,17 @@ def crossing_weights(crossing_cells: Float[ArrayLike, "*rays"], cells: int) -> F
 
 
 def sample_panel(
-    values: Float[Array, "rows columns"], in_y: Float[Array, "pairs rows"], in_x: Float[Array, "pairs columns"]
+    values: Float[Array, "rows columns"],
+    in_y: Float[Array, "pairs rows"],
+    in_x: Float[Array, "pairs columns"],
 ) -> Float[Array, "pairs pairs"]:
     """A panel's values where each ray crosses it."""
     return matmul(in_y, matmul(values, in_x.T))
 
 
-def plan_panels(bench: Bench, panels: int, *, leakage: float = 0.0, shared_polarizers: bool = False) -> Panels:
+def plan_panels(
+    bench: Bench, panels: int, *, leakage: float = 0.0, shared_polarizers: bool = False
+) -> Panels:
     """With `shared_polarizers`, one pair of polarisers encloses all cells, and their rotations add."""
     source, detector = bench.pairs()
     depth = bench.panel_depths(panels)[:, None]
@@ -142,7 +150,9 @@ def plan_loose(
         rays.append(crossed[gain.ravel()[crossed] > 0])
     ray, neuron = np.concatenate(rays), np.repeat(np.arange(len(rays), dtype=np.int32), list(map(len, rays)))
     order = np.argsort(ray, kind="stable")
-    return LooseNeurons(jnp.asarray(gain), jnp.asarray(ray[order]), jnp.asarray(neuron[order]), leakage, shared_polarizers)
+    return LooseNeurons(
+        jnp.asarray(gain), jnp.asarray(ray[order]), jnp.asarray(neuron[order]), leakage, shared_polarizers
+    )
 
 
 def rays_to_matrix(rays: Float[Array, "pairs pairs"]) -> Float[Array, "sources detectors"]:
@@ -150,11 +160,15 @@ def rays_to_matrix(rays: Float[Array, "pairs pairs"]) -> Float[Array, "sources d
     return rays.reshape((side,) * 4).swapaxes(1, 2).reshape(rays.shape)
 
 
-def transfer_matrix(array: NeuronArray, controls: Float[ArrayLike, "*cells"]) -> Float[Array, "sources detectors"]:
+def transfer_matrix(
+    array: NeuronArray, controls: Float[ArrayLike, "*cells"]
+) -> Float[Array, "sources detectors"]:
     """T for controls in [0, 1], of shape (panels, side, side) or (neurons,). Planes are in row-major order."""
     return rays_to_matrix(array.gain * array.along_rays(jnp.asarray(controls)))
 
 
-def x_activation(frames: Float[Array, "batch rows columns *colours"]) -> Float[Array, "batch rows columns *colours"]:
+def x_activation(
+    frames: Float[Array, "batch rows columns *colours"],
+) -> Float[Array, "batch rows columns *colours"]:
     """Each frame minus itself turned by 180°, which gives light a sign."""
     return frames - frames[:, ::-1, ::-1]

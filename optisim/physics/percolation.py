@@ -27,7 +27,9 @@ def neighbourhood(connectivity: int, reach: int = 1) -> Offsets:
     if connectivity not in (4, 8) or reach < 1:
         raise ValueError(f"connectivity must be 4 or 8 and reach at least 1, not {connectivity} and {reach}")
     steps = range(-reach, reach + 1)
-    return [(y, x) for y in steps for x in steps if (y or x) and (connectivity == 8 or abs(y) + abs(x) <= reach)]
+    return [
+        (y, x) for y in steps for x in steps if (y or x) and (connectivity == 8 or abs(y) + abs(x) <= reach)
+    ]
 
 
 def _any(words: Iterable[Array]) -> Array:
@@ -49,7 +51,9 @@ def _fill(lit: Grids, offsets: Offsets, *, stop_when_spanned: bool) -> Grids:
             corner = [border + line if i == axis else border for i in range(2)]
 
             def at(array: Array, y: int = 0, x: int = 0) -> Array:
-                return jax.lax.dynamic_slice(array, (corner[0] + y, corner[1] + x, 0), size, allow_negative_indices=False)
+                return jax.lax.dynamic_slice(
+                    array, (corner[0] + y, corner[1] + x, 0), size, allow_negative_indices=False
+                )
 
             grown = at(filled) | at(padded) & _any(at(filled, *offset) for offset in behind)
             return jax.lax.dynamic_update_slice(filled, grown, (*corner, 0), allow_negative_indices=False)
@@ -64,7 +68,9 @@ def _fill(lit: Grids, offsets: Offsets, *, stop_when_spanned: bool) -> Grids:
         return filled, jnp.any(changed & ~_any(filled[-border - 1]) if stop_when_spanned else changed)
 
     start = jnp.zeros_like(padded).at[border].set(padded[border])
-    return jax.lax.while_loop(lambda state: state[1], cycle, (start, jnp.array(True)))[0][border:-border, border:-border]
+    return jax.lax.while_loop(lambda state: state[1], cycle, (start, jnp.array(True)))[0][
+        border:-border, border:-border
+    ]
 
 
 def _spans(lit: Grids, offsets: Offsets) -> UInt32[Array, " lanes"]:
@@ -88,7 +94,9 @@ def _pivots(lit: Grids, connectivity: int, reach: int) -> tuple[Array, Grids]:
         # A longer reach has no dual lattice, so each cell is tried both ways.
         def decides(cell: Array) -> Array:
             row, column = jnp.divmod(cell, lit.shape[1])
-            return _spans(lit.at[row, column].set(ONES), offsets) & ~_spans(lit.at[row, column].set(0), offsets)
+            return _spans(lit.at[row, column].set(ONES), offsets) & ~_spans(
+                lit.at[row, column].set(0), offsets
+            )
 
         return _spans(lit, offsets), jax.lax.map(decides, jnp.arange(lit[..., 0].size)).reshape(lit.shape)
     spans, dark = _dark_pivots(lit, offsets)
@@ -116,7 +124,9 @@ def digital_neuron(cells: Stream, *, connectivity: int, reach: int = 1) -> Strea
     return Stream(fired.ravel()[: lit.shape[2]].reshape(*batch, words), cells.bits)
 
 
-def _sample(key: Array, p: Array, bits: int, connectivity: int, reach: int, with_pivots: bool) -> tuple[Array, ...]:
+def _sample(
+    key: Array, p: Array, bits: int, connectivity: int, reach: int, with_pivots: bool
+) -> tuple[Array, ...]:
     """The share of trials that span and, if asked, in which each cell is pivotal. Only counts outlive a chunk."""
     rows, columns = p.shape[-2:]
     by_grid = jnp.moveaxis(p.reshape(-1, rows, columns), 0, 2)
@@ -126,18 +136,28 @@ def _sample(key: Array, p: Array, bits: int, connectivity: int, reach: int, with
     def chunk_of_grids(chunk: tuple[Array, Array]) -> tuple[Array, ...]:
         def count(step: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
             shape = (rows, columns, words, grids)
-            lit = random_words(jax.random.fold_in(chunk[0], step), chunk[1][:, :, None], shape).reshape(rows, columns, -1)
-            found = _pivots(lit, connectivity, reach) if with_pivots else (_spans(lit, neighbourhood(connectivity, reach)),)
+            lit = random_words(jax.random.fold_in(chunk[0], step), chunk[1][:, :, None], shape).reshape(
+                rows, columns, -1
+            )
+            found = (
+                _pivots(lit, connectivity, reach)
+                if with_pivots
+                else (_spans(lit, neighbourhood(connectivity, reach)),)
+            )
             used = used_bits(step * words + jnp.arange(words), bits)[:, None]
             ones = (jax.lax.population_count(f.reshape(*f.shape[:-1], words, grids) & used) for f in found)
-            return tuple(total + new.sum(axis=-2, dtype=jnp.uint32) for total, new in zip(totals, ones, strict=True))
+            return tuple(
+                total + new.sum(axis=-2, dtype=jnp.uint32) for total, new in zip(totals, ones, strict=True)
+            )
 
         empty = (jnp.zeros(grids, jnp.uint32), jnp.zeros(chunk[1].shape, jnp.uint32))[: 1 + with_pivots]
         return jax.lax.fori_loop(0, -(-word_count(bits) // words), count, empty)
 
     chunks = _in_chunks(by_grid, grids)
     totals = jax.lax.map(chunk_of_grids, (jax.random.split(key, len(chunks)), chunks))
-    shares = (jnp.moveaxis(total, -1, 1).reshape(-1, *total.shape[1:-1])[: by_grid.shape[2]] for total in totals)
+    shares = (
+        jnp.moveaxis(total, -1, 1).reshape(-1, *total.shape[1:-1])[: by_grid.shape[2]] for total in totals
+    )
     return tuple(share.reshape(p.shape[:-2] + share.shape[1:]).astype(p.dtype) / bits for share in shares)
 
 
@@ -147,14 +167,21 @@ def _firing(key: Array, p: Array, bits: int, connectivity: int, reach: int) -> A
 
 
 @_firing.defjvp
-def _firing_slope(bits: int, connectivity: int, reach: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+def _firing_slope(
+    bits: int, connectivity: int, reach: int, primals: tuple, tangents: tuple
+) -> tuple[Array, Array]:
     fired, pivotal = _sample(primals[0], primals[1], bits, connectivity, reach, with_pivots=True)
     return fired, jnp.sum(pivotal * tangents[1], axis=(-2, -1))
 
 
 @partial(jax.jit, static_argnames=("bits", "connectivity", "reach"))
 def firing_probability(
-    key: PRNGKeyArray | UInt32[Array, " 2"], p: Float[ArrayLike, "*grids rows columns"], *, bits: int, connectivity: int, reach: int = 1
+    key: PRNGKeyArray | UInt32[Array, " 2"],
+    p: Float[ArrayLike, "*grids rows columns"],
+    *,
+    bits: int,
+    connectivity: int,
+    reach: int = 1,
 ) -> Float[Array, "*grids"]:
     """The share of `bits` trials in which each grid fires, with cells lit independently with probability `p`.
 
@@ -169,13 +196,17 @@ def spanning_counts(rows: int, columns: int, *, connectivity: int, reach: int = 
     """For each number of lit cells, how many patterns span. Every pattern is tried, so grids must be small."""
     cells = rows * columns
     if cells > MAX_EXACT_CELLS:
-        raise ValueError(f"exact curves try every pattern, so they stop at {MAX_EXACT_CELLS} cells, not {cells}")
+        raise ValueError(
+            f"exact curves try every pattern, so they stop at {MAX_EXACT_CELLS} cells, not {cells}"
+        )
     low = min(cells, 16)
     patterns = np.arange(2**low)
     low_words = pack(patterns >> np.arange(low)[:, None] & 1).words
     counts = np.zeros(cells + 1, np.int64)
     for high in range(2 ** (cells - low)):
-        high_words = np.repeat((high >> np.arange(cells - low)[:, None] & 1).astype(np.uint32) * ONES, low_words.shape[1], axis=1)
+        high_words = np.repeat(
+            (high >> np.arange(cells - low)[:, None] & 1).astype(np.uint32) * ONES, low_words.shape[1], axis=1
+        )
         grid = Stream(jnp.asarray(np.concatenate([low_words, high_words]).reshape(rows, columns, -1)), 2**low)
         spans = np.asarray(unpack(digital_neuron(grid, connectivity=connectivity, reach=reach)))
         counts += np.bincount(np.bitwise_count(patterns[spans]) + high.bit_count(), minlength=cells + 1)
@@ -185,11 +216,17 @@ def spanning_counts(rows: int, columns: int, *, connectivity: int, reach: int = 
 def exact_curve(counts: ArrayLike, p: ArrayLike) -> Array:
     """The firing probability Σ c_k p^k (1 − p)^(N − k), when every cell has the same p."""
     counts, p = jnp.asarray(counts, float), jnp.asarray(p, float)
-    return sum((count * p**k * (1 - p) ** (len(counts) - 1 - k) for k, count in enumerate(counts)), jnp.zeros(()))
+    return sum(
+        (count * p**k * (1 - p) ** (len(counts) - 1 - k) for k, count in enumerate(counts)), jnp.zeros(())
+    )
 
 
 def connected_to_both(lit: ArrayLike, *, connectivity: int, reach: int = 1) -> Array:
     """The cells of one boolean grid that belong to a spanning cluster."""
     grid = jnp.asarray(lit, jnp.uint32)[..., None]
-    filled = _fill(jnp.concatenate([grid, grid[::-1]], axis=2), neighbourhood(connectivity, reach), stop_when_spanned=False)
+    filled = _fill(
+        jnp.concatenate([grid, grid[::-1]], axis=2),
+        neighbourhood(connectivity, reach),
+        stop_when_spanned=False,
+    )
     return filled[..., 0] & filled[::-1, :, 1] == 1

@@ -66,7 +66,11 @@ def director_tilt(voltage: ArrayLike, threshold_v: float = 1.0, scale_v: float =
 
 
 def cell_retardance(
-    tilt_rad: ArrayLike, thickness_um: float, wavelength_um: float, ordinary: float = 1.5, extraordinary: float = 1.7
+    tilt_rad: ArrayLike,
+    thickness_um: float,
+    wavelength_um: float,
+    ordinary: float = 1.5,
+    extraordinary: float = 1.7,
 ) -> Array:
     """The retardance of a nematic layer whose molecules tilt out of its plane."""
     index = (jnp.cos(tilt_rad) ** 2 / extraordinary**2 + jnp.sin(tilt_rad) ** 2 / ordinary**2) ** -0.5
@@ -78,7 +82,9 @@ def twisted_nematic(retardance_rad: ArrayLike, twist_rad: float = np.pi / 2) -> 
     half = jnp.asarray(retardance_rad) / 2
     turn = jnp.hypot(twist_rad, half)
     cos, sinc = jnp.cos(turn), jnp.sinc(turn / jnp.pi)
-    in_its_frame = _matrix(cos + 1j * half * sinc, twist_rad * sinc, -twist_rad * sinc, cos - 1j * half * sinc)
+    in_its_frame = _matrix(
+        cos + 1j * half * sinc, twist_rad * sinc, -twist_rad * sinc, cos - 1j * half * sinc
+    )
     return chain(in_its_frame, rotator(twist_rad))
 
 

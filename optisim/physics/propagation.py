@@ -114,7 +114,10 @@ class _Interleaving:
 
 def _plan_fft(origin: Grid, target: Grid, wave: Wave, max_entries: int) -> FftPropagator | None:
     tolerance = GRID_TOLERANCE * wave.wavelength_um
-    period_y, period_x = common_period(origin.y, target.y, tolerance), common_period(origin.x, target.x, tolerance)
+    period_y, period_x = (
+        common_period(origin.y, target.y, tolerance),
+        common_period(origin.x, target.x, tolerance),
+    )
     if period_y is None or period_x is None:
         return None
     y, x = _Interleaving(origin.y, target.y, period_y), _Interleaving(origin.x, target.x, period_x)
@@ -129,7 +132,9 @@ def _plan_fft(origin: Grid, target: Grid, wave: Wave, max_entries: int) -> FftPr
         spectrum[:, :, row : row + 1] = fft2(wave.at(dx, dy, target.z - origin.z), axes=(0, 1))
 
     occupants = origin.occupants(y.origin_periods * y.origins, x.origin_periods * x.origins)
-    by_subgrid = occupants.reshape(y.origin_periods, y.origins, x.origin_periods, x.origins).transpose(1, 3, 0, 2)
+    by_subgrid = occupants.reshape(y.origin_periods, y.origins, x.origin_periods, x.origins).transpose(
+        1, 3, 0, 2
+    )
     target_index = np.ravel_multi_index(
         (y.target_subgrid, x.target_subgrid, y.target_period, x.target_period),
         (y.targets, x.targets, y.length, x.length),

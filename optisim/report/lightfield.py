@@ -57,7 +57,13 @@ def layer_outputs(predicted: Sequence[Any], captured: Sequence[Any] | None) -> F
         if captured is not None:
             frames = {"predicted": layer.frames[0], "captured": captured[i].frames[0]}
         peak = max(float(np.max(frame)) for frame in frames.values()) or 1
-        show(axes[i * columns], np.clip((captured or predicted)[i].inputs[0], 0, 1), f"layer {i + 1}: shown", vmin=0, vmax=1)
+        show(
+            axes[i * columns],
+            np.clip((captured or predicted)[i].inputs[0], 0, 1),
+            f"layer {i + 1}: shown",
+            vmin=0,
+            vmax=1,
+        )
         for ax, (name, frame) in zip(axes[i * columns + 1 :], frames.items(), strict=False):
             show(ax, np.clip(frame / peak, 0, 1), name, cmap="inferno", vmin=0, vmax=1)
     return figure
@@ -67,7 +73,14 @@ def readout_layout(layout: np.ndarray, class_names: Sequence[str]) -> Figure:
     figure, (axes,) = panels(size=(5.4, 4.4))
     count = len(class_names)
     colours = colormaps["tab10" if count <= 10 else "turbo"].resampled(count)
-    show(axes, layout.argmax(axis=-1), "the class that each camera pixel counts for", cmap=colours, vmin=-0.5, vmax=count - 0.5)
+    show(
+        axes,
+        layout.argmax(axis=-1),
+        "the class that each camera pixel counts for",
+        cmap=colours,
+        vmin=-0.5,
+        vmax=count - 0.5,
+    )
     bar = figure.colorbar(axes.images[0], ax=axes)
     if count <= MAX_LABELLED_CLASSES:
         bar.set_ticks(range(count), labels=[plain(name[:20]) for name in class_names])
@@ -78,7 +91,10 @@ def against_captures(runs: Mapping[str, Mapping[str, History]]) -> Figure:
     points = {}
     for name, histories in runs.items():
         epochs = [epoch for history in histories.values() for epoch in history if "captures" in epoch]
-        points[name] = [epoch["captures"] for epoch in epochs], [epoch["validation_accuracy"] for epoch in epochs]
+        points[name] = (
+            [epoch["captures"] for epoch in epochs],
+            [epoch["validation_accuracy"] for epoch in epochs],
+        )
     return curves(points, xlabel="captures", ylabel="validation accuracy on the hardware")
 
 
@@ -90,5 +106,7 @@ def depth_maps(test: Split, estimates: np.ndarray, source: str) -> Figure:
     for i in range(count):
         show(axes[i], test.inputs[i], source)
         show(axes[count + i], np.where(test.targets[i] > 0, test.targets[i], np.nan), "true depth", **scale)
-        show(axes[2 * count + i], estimates[i], "estimate", label="depth" if i == count - 1 else None, **scale)
+        show(
+            axes[2 * count + i], estimates[i], "estimate", label="depth" if i == count - 1 else None, **scale
+        )
     return figure

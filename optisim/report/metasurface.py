@@ -20,7 +20,17 @@ def phase_map(phase_rad: np.ndarray, aperture_um: np.ndarray, pitch_um: float) -
         image[row, column] = np.mod(phase_rad[i], 2 * np.pi)
         title = f"surface {i + 1} of {len(phase_rad)}"
         extent = _extent(side * pitch_um)
-        show(ax, image, title, label="phase (rad)", cmap="twilight", vmin=0, vmax=2 * np.pi, extent=extent, interpolation="nearest")
+        show(
+            ax,
+            image,
+            title,
+            label="phase (rad)",
+            cmap="twilight",
+            vmin=0,
+            vmax=2 * np.pi,
+            extent=extent,
+            interpolation="nearest",
+        )
         ax.set(xlabel="x (µm)", ylabel="y (µm)")
     return figure
 
@@ -37,7 +47,14 @@ def detector_plane(
     figure, (source, behind, bars) = panels(3)
     show(source, image, f"source: a test image of class {true_class}")
     title = "detector plane behind surface 1"
-    show(behind, plane / (plane.max() or 1), title, label="relative intensity", cmap="inferno", extent=_extent(width_um))
+    show(
+        behind,
+        plane / (plane.max() or 1),
+        title,
+        label="relative intensity",
+        cmap="inferno",
+        extent=_extent(width_um),
+    )
     behind.scatter(*detector_um[:, :2].T, s=70, facecolors="none", edgecolors="cyan", linewidths=0.7)
     behind.set(xlabel="x (µm)", ylabel="y (µm)")
     bars.bar(range(len(scores)), scores, color=np.where(scores == scores.max(), "tab:orange", "tab:blue"))

@@ -9,7 +9,13 @@ from optisim.reproduce import lightfield, metasurface, microring, nonnegative, p
 from optisim.reproduce.study import Study
 from optisim.runs.files import write_text
 
-STUDIES = {"metasurface": metasurface, "lightfield": lightfield, "microring": microring, "nonnegative": nonnegative, "percolation": percolation}
+STUDIES = {
+    "metasurface": metasurface,
+    "lightfield": lightfield,
+    "microring": microring,
+    "nonnegative": nonnegative,
+    "percolation": percolation,
+}
 
 
 def reproduce(

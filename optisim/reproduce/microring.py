@@ -43,26 +43,60 @@ def _pruning(study: Study) -> None:
     power = [recipe.power_metrics(params)["power_mw"] for _, params in stages]
     for count, first, second in zip(counts, before, after, strict=True):
         target, paper = {44: ("≥ 98.44%", "98.44%"), 4: ("", "17.62% before")}.get(count, ("", ""))
-        study.report(f"{count} kernels", "mnist", f"{percent(second)} ({percent(first)} before fine-tuning)", target=target, paper=paper)
-    study.report("4 kernels, fine-tuned on the banks", "mnist", outcome(run), target="≥ 97.7%", paper="96.79% in its text, 97.97% in its conclusion")
+        study.report(
+            f"{count} kernels",
+            "mnist",
+            f"{percent(second)} ({percent(first)} before fine-tuning)",
+            target=target,
+            paper=paper,
+        )
+    study.report(
+        "4 kernels, fine-tuned on the banks",
+        "mnist",
+        outcome(run),
+        target="≥ 97.7%",
+        paper="96.79% in its text, 97.97% in its conclusion",
+    )
 
-    coarse = variant(weight_bits=4.3).fine_tune_on_banks(stages[-1][1], data, Checkpoints(study.folder / "4.3-bits"))
-    study.report("4 kernels, 4.3 bits, trained for it", "mnist", percent(tested(coarse, weight_bits=4.3)), target="within 0.3 points", paper="a large loss")
+    coarse = variant(weight_bits=4.3).fine_tune_on_banks(
+        stages[-1][1], data, Checkpoints(study.folder / "4.3-bits")
+    )
+    study.report(
+        "4 kernels, 4.3 bits, trained for it",
+        "mnist",
+        percent(tested(coarse, weight_bits=4.3)),
+        target="within 0.3 points",
+        paper="a large loss",
+    )
     figure, axes = panels(2, size=(5.2, 4))
     for ax, scaled in zip(axes, (True, False), strict=True):
         by_bits = {
-            f"{count} kernels": (BITS, [tested(params, weight_bits=bits, scale_weights=scaled) for bits in BITS])
+            f"{count} kernels": (
+                BITS,
+                [tested(params, weight_bits=bits, scale_weights=scaled) for bits in BITS],
+            )
             for count, (_, params) in zip(counts, stages, strict=True)
         }
         title = "scaled to the full range" if scaled else "not scaled"
         draw_curves(ax, by_bits, xlabel="weight precision (bits)", ylabel="test accuracy", title=title)
         for name, (_, accuracies) in by_bits.items():
-            study.report(f"{name} at {', '.join(map(str, BITS[2:]))} bits, {title}", "mnist", ", ".join(map(percent, accuracies[2:])))
-    study.report("power per kernel", "", f"{power[-1] / counts[-1]:.1f} mW", target="202.3 mW", paper="202.3 mW")
+            study.report(
+                f"{name} at {', '.join(map(str, BITS[2:]))} bits, {title}",
+                "mnist",
+                ", ".join(map(percent, accuracies[2:])),
+            )
+    study.report(
+        "power per kernel", "", f"{power[-1] / counts[-1]:.1f} mW", target="202.3 mW", paper="202.3 mW"
+    )
     study.draw("precision", figure)
     by_count = {"before fine-tuning": (counts, before), "after fine-tuning": (counts, after)}
     study.draw("pruning", curves(by_count, xlabel="kernels", ylabel="test accuracy on the banks"))
-    study.draw("power", curves({"": (power, after)}, xlabel="power, the paper's terms (mW)", ylabel="test accuracy on the banks"))
+    study.draw(
+        "power",
+        curves(
+            {"": (power, after)}, xlabel="power, the paper's terms (mW)", ylabel="test accuracy on the banks"
+        ),
+    )
 
 
 def _calibration(study: Study) -> None:
@@ -73,7 +107,9 @@ def _calibration(study: Study) -> None:
             chip = RingChip(channel_spacing=spacing, programming=programming, tuning_bits=24)  # type: ignore[arg-type]
             given = np.asarray(chip.program(target, chip.scatter_rad(BANKS)).weights)
             within = np.mean(np.abs(given - target).max(axis=1) <= REACHED)
-            ours = f"{within:.1%} of banks within 5e-4; rms error {np.sqrt(np.mean((given - target) ** 2)):.1e}"
+            ours = (
+                f"{within:.1%} of banks within 5e-4; rms error {np.sqrt(np.mean((given - target) ** 2)):.1e}"
+            )
             goal = "99% of banks" if (spacing, programming) == (5.0, "joint") else ""
             study.report(f"{programming} programming, {spacing:g} linewidths", "", ours, target=goal)
             ax.plot(target[:200].ravel(), given[:200].ravel(), ".", markersize=2, label=programming)

@@ -35,26 +35,65 @@ def reproduce(study: Study) -> None:
         if study.wants("conversion", data):
             run = train(preset, preset)
             name, metrics = run.recipe.config.architecture.upper(), run.metrics
-            study.report(f"{name}: same class after conversion", data, percent(metrics["conversion_agreement"]), target="≥ 99.98%")
-            study.report(f"{name}: converted", data, percent(metrics["converted_accuracy"]), target=target, paper=theirs)
-            study.report(f"{name}: then fine-tuned", data, f"{outcome(run)}; the shift costs up to {metrics['largest_range_bits']:.1f} bits")
+            study.report(
+                f"{name}: same class after conversion",
+                data,
+                percent(metrics["conversion_agreement"]),
+                target="≥ 99.98%",
+            )
+            study.report(
+                f"{name}: converted",
+                data,
+                percent(metrics["converted_accuracy"]),
+                target=target,
+                paper=theirs,
+            )
+            study.report(
+                f"{name}: then fine-tuned",
+                data,
+                f"{outcome(run)}; the shift costs up to {metrics['largest_range_bits']:.1f} bits",
+            )
     for activation, update, rebalance, rate, target, theirs in FROM_SCRATCH:
         if study.wants("scratch", data):
             words = [activation, update, "rebalanced" if rebalance else "plain"]
-            run = train("-".join(words), "scratch", activation=activation, update=update, rebalance=rebalance, outer_rate=rate)
-            study.report(f"from scratch: {', '.join(words)}", data, outcome(run), target=target, paper=theirs and theirs + AUTHORS)
+            run = train(
+                "-".join(words),
+                "scratch",
+                activation=activation,
+                update=update,
+                rebalance=rebalance,
+                outer_rate=rate,
+            )
+            study.report(
+                f"from scratch: {', '.join(words)}",
+                data,
+                outcome(run),
+                target=target,
+                paper=theirs and theirs + AUTHORS,
+            )
     if study.wants("optics", data):
         _on_optics(study, train("paper", "paper"))
 
 
 def _on_optics(study: Study, run: Run) -> None:
     test, against_noise = run.test_split(), {}
-    for optics, name in (("balanced-rings", "signed, balanced rings"), ("drop-rings", "non-negative, drop ports"), ("attenuators", "non-negative, attenuators")):
+    for optics, name in (
+        ("balanced-rings", "signed, balanced rings"),
+        ("drop-rings", "non-negative, drop ports"),
+        ("attenuators", "non-negative, attenuators"),
+    ):
         recipe = NonNegativeRecipe(run.recipe.config.replace(optics=optics), run.recipe.spec)
         realised, devices = recipe.on_optics(run.params), recipe.device_metrics(run.params)
-        quiet, *noisy = (accuracy(recipe.noisy_scores(realised, test.inputs, noise), test.targets) for noise in (0, *NOISE))
+        quiet, *noisy = (
+            accuracy(recipe.noisy_scores(realised, test.inputs, noise), test.targets) for noise in (0, *NOISE)
+        )
         counts = devices["devices"]
         ours = f"{percent(quiet)}; {counts['ring']:,} weights, {counts['detector']:,} detectors, {devices['power_mw'] / 1000:,.0f} W"
         study.report(f"MLP on optics: {name}", DATA[0], ours)
         against_noise[name] = NOISE, noisy
-    study.draw("detector_noise", curves(against_noise, xscale="log", xlabel="detector noise (share of full scale)", ylabel="test accuracy"))
+    study.draw(
+        "detector_noise",
+        curves(
+            against_noise, xscale="log", xlabel="detector noise (share of full scale)", ylabel="test accuracy"
+        ),
+    )

@@ -15,6 +15,7 @@ from optisim.data import Dataset, DataSpec, Split, load_dataset
 from optisim.data.depth import load_depth_dataset, load_depth_test_split
 from optisim.errors import OptisimError, reading, require_memory, unknown
 from optisim.experiments.bench import BenchRecipe
+from optisim.experiments.lightfield.baselines import calibration_regions
 from optisim.experiments.lightfield.config import LightFieldConfig
 from optisim.experiments.lightfield.on_hardware import train_on_hardware
 from optisim.experiments.lightfield.task import LightFieldTask
@@ -36,7 +37,12 @@ STATISTICS_IMAGES = 2000
 
 class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
     config_type = LightFieldConfig
-    measured_once = ("surrogate_accuracy", "surrogate_depth_error", "surrogate_balanced_accuracy", "mean_map_depth_error")
+    measured_once = (
+        "surrogate_accuracy",
+        "surrogate_depth_error",
+        "surrogate_balanced_accuracy",
+        "mean_map_depth_error",
+    )
 
     neuron_um: np.ndarray
     task: LightFieldTask
@@ -44,13 +50,19 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
     def __init__(self, config: LightFieldConfig, spec: DataSpec) -> None:
         super().__init__(config, spec)
         self.colours = spec.image_shape[2]
-        require_memory(training_bytes(config, self.colours), f"a light field of {config.image_side}² cells a plane", "lower image_side")
+        require_memory(
+            training_bytes(config, self.colours),
+            f"a light field of {config.image_side}² cells a plane",
+            "lower image_side",
+        )
         self.example: tuple[list[Capture], list[Capture]] | None = None  # predicted and captured, by layer
         self.histories: dict = {}
 
     @classmethod
     def load_data(cls, config: LightFieldConfig) -> Dataset:
-        options: dict[str, Any] = {name: getattr(config, name) for name in ("validation_fraction", "colour", "image_side")}
+        options: dict[str, Any] = {
+            name: getattr(config, name) for name in ("validation_fraction", "colour", "image_side")
+        }
         if config.task == "depth":
             return load_depth_dataset(config.data, **options)
         data = load_dataset(config.data, **options)
@@ -82,7 +94,15 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         # Recognition weighs the one class as much as all the rest, taking the classes to be equally common.
         classes = len(self.spec.class_names)
         weights = np.array([1 / (classes - 1), 1]) * classes / 2 if config.task == "recognise" else None
-        self.task = LightFieldTask(module, config.logit_scale, dead.reshape(*cells, *(1,) * len(colour_axis)), weights, config.freeze_controls)
+        self.task = LightFieldTask(
+            module,
+            config.logit_scale,
+            dead.reshape(*cells, *(1,) * len(colour_axis)),
+            weights,
+            config.freeze_controls,
+        )
+        if config.method == "calibrated":
+            calibration_regions(self)
 
     @cached_property
     def array(self) -> lightfield.NeuronArray:
@@ -98,19 +118,25 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
     @cached_property
     def nominal(self) -> Device:
         """The ideal optics, compiled."""
-        return partial(jax.jit(lambda array, inputs, controls: self.simulator(array)(inputs, controls)), self.array)
+        return partial(
+            jax.jit(lambda array, inputs, controls: self.simulator(array)(inputs, controls)), self.array
+        )
 
     def simulated_rig(self) -> LightFieldRig:
         config = self.config
         neuron_um = None if config.panels else self.neuron_um
-        return LightFieldRig(config.bench, self.shapes, neuron_um, seed=config.rig_seed, severity=config.severity)
+        return LightFieldRig(
+            config.bench, self.shapes, neuron_um, seed=config.rig_seed, severity=config.severity
+        )
 
     def scores_through(self, device: Device, params: PyTree, images: Any) -> Any:
         return self.task.outputs(params["network"], device, images, params.get("statistics"))
 
     @cached_property
     def _simulated(self) -> Any:
-        return jax.jit(lambda array, params, images: self.scores_through(self.simulator(array), params, images))
+        return jax.jit(
+            lambda array, params, images: self.scores_through(self.simulator(array), params, images)
+        )
 
     def simulated_scores(self, params: PyTree, images: np.ndarray) -> np.ndarray:
         return in_batches(partial(self._simulated, self.array, params), images, 2000)
@@ -118,7 +144,9 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
     def with_statistics(self, network: PyTree, device: Device, images: np.ndarray) -> PyTree:
         """A run's parameters: the network's, and the relays' statistics as `device` gives them on these images."""
         statistics = self.task.hidden(network, device, images)[1]
-        return {"network": network, "neuron_um": self.neuron_um} | ({"statistics": statistics} if statistics else {})
+        return {"network": network, "neuron_um": self.neuron_um} | (
+            {"statistics": statistics} if statistics else {}
+        )
 
     def initial_params(self, data: Dataset) -> PyTree:
         params = self.task.initial_params(self.config.seed)
@@ -128,12 +156,18 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
             params["log_amplification"] = jnp.log(sample.targets[sample.targets > 0].mean() / estimate.mean())
         return params
 
-    def train_through(self, device_of: Any, tables: PyTree, data: Dataset, checkpoints: Checkpoints) -> PyTree:
+    def train_through(
+        self, device_of: Any, tables: PyTree, data: Dataset, checkpoints: Checkpoints
+    ) -> PyTree:
         """Train the network through a differentiable device, `device_of(tables)`."""
         initial, task = self.initial_params(data), self.task
         sample = data.train.inputs[np.random.default_rng(0).permutation(data.train.size)[:STATISTICS_IMAGES]]
-        device = partial(jax.jit(lambda tables, inputs, controls: device_of(tables)(inputs, controls)), tables)
-        outputs = jax.jit(lambda tables, params, images: self.scores_through(device_of(tables), params, images))
+        device = partial(
+            jax.jit(lambda tables, inputs, controls: device_of(tables)(inputs, controls)), tables
+        )
+        outputs = jax.jit(
+            lambda tables, params, images: self.scores_through(device_of(tables), params, images)
+        )
         floor = self.config.keep_light * float(traced(task, initial, device, sample[:256])[-1].frames.mean())
 
         def loss(params: PyTree, tables: PyTree, batch: Split, step: Step) -> tuple[Array, Array]:
@@ -144,8 +178,20 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
             scores = partial(outputs, tables, self.with_statistics(network, device, sample))
             return task.measure(in_batches(scores, data.validation.inputs, 3000), data.validation.targets)
 
-        options: dict[str, Any] = {"tables": tables, "validate": validate, "project": task.project, "checkpoints": checkpoints}
-        network = fit(loss, initial, data.train, self.config, optimiser=task.optimiser(self.config.learning_rate), **options)
+        options: dict[str, Any] = {
+            "tables": tables,
+            "validate": validate,
+            "project": task.project,
+            "checkpoints": checkpoints,
+        }
+        network = fit(
+            loss,
+            initial,
+            data.train,
+            self.config,
+            optimiser=task.optimiser(self.config.learning_rate),
+            **options,
+        )
         return self.with_statistics(network, device, sample)
 
     def train(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
@@ -161,14 +207,19 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
 
     def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:
         measured = {f"test_{name}": value for name, value in self.task.measure(scores, test.targets).items()}
-        return measured | ({"test_captures": test.size * self.config.layers} if self.hardware is not None else {})
+        return measured | (
+            {"test_captures": test.size * self.config.layers} if self.hardware is not None else {}
+        )
 
     def layer_frames(self, device: Device, params: PyTree, images: np.ndarray) -> list[Capture]:
         return traced(self.task, params["network"], device, images, statistics=params.get("statistics"))
 
     def figures(self, params: PyTree, data: Dataset) -> dict[str, Figure]:
         network = params["network"]
-        predicted, captured = self.example or (self.layer_frames(self.nominal, params, data.test.inputs[:1]), None)
+        predicted, captured = self.example or (
+            self.layer_frames(self.nominal, params, data.test.inputs[:1]),
+            None,
+        )
         drawn = {
             "array": pictures.neuron_array(self.neuron_um, network["controls"][0], self.config.bench),
             "controls": pictures.controls(network, self.neuron_um, bool(self.config.panels)),
@@ -177,7 +228,9 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         if self.class_names:
             drawn["readout_layout"] = pictures.readout_layout(network["layout"], self.class_names)
         if self.hardware is not None:
-            drawn["accuracy_against_captures"] = pictures.against_captures({self.config.method: self.histories})
+            drawn["accuracy_against_captures"] = pictures.against_captures(
+                {self.config.method: self.histories}
+            )
         return drawn
 
     def result_figures(self, test: Split, scores: np.ndarray) -> dict[str, Figure]:
@@ -188,7 +241,10 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
     def design(self, params: PyTree) -> dict[str, np.ndarray]:
         network = params["network"]
         design = {name: network[name] for name in ("controls", "input_gain", "output_gain")}
-        design |= {"neuron_um": self.neuron_um, **{name: np.asarray(value) for name, value in vars(self.config.bench).items()}}
+        design |= {
+            "neuron_um": self.neuron_um,
+            **{name: np.asarray(value) for name, value in vars(self.config.bench).items()},
+        }
         if self.class_names:
             design["class_of_pixel"] = network["layout"].argmax(axis=-1)
         else:
@@ -218,12 +274,23 @@ def _place_neurons(config: LightFieldConfig, rng: np.random.Generator) -> np.nda
         return bench.uniform_neurons(rng, config.neurons or 3 * bench.side**2)
     with reading(config.positions), Path(config.positions).open("rb") as file:
         neuron_um = np.lib.format.read_array(file, allow_pickle=False).astype(np.float64)
-    if neuron_um.ndim != 2 or neuron_um.shape[1] != 3 or not len(neuron_um) or not np.isfinite(neuron_um).all():
-        raise OptisimError(f"{config.positions} must hold finite positions of shape (neurons, 3), not {neuron_um.shape}")
+    if (
+        neuron_um.ndim != 2
+        or neuron_um.shape[1] != 3
+        or not len(neuron_um)
+        or not np.isfinite(neuron_um).all()
+    ):
+        raise OptisimError(
+            f"{config.positions} must hold finite positions of shape (neurons, 3), not {neuron_um.shape}"
+        )
     if np.any((neuron_um[:, 2] <= 0) | (neuron_um[:, 2] >= bench.depth_um)):
-        raise OptisimError(f"{config.positions}: every z must lie between the planes, 0 and {bench.depth_um:g} µm")
+        raise OptisimError(
+            f"{config.positions}: every z must lie between the planes, 0 and {bench.depth_um:g} µm"
+        )
     if np.ptp(neuron_um[:, :2]) < bench.pitch_um and len(neuron_um) > 4:
-        raise OptisimError(f"{config.positions}: all neurons lie within one cell of {bench.pitch_um:g} µm. Are they in µm?")
+        raise OptisimError(
+            f"{config.positions}: all neurons lie within one cell of {bench.pitch_um:g} µm. Are they in µm?"
+        )
     return neuron_um
 
 

@@ -31,5 +31,3 @@ def best_shift(commanded: np.ndarray, seen: np.ndarray) -> tuple[float, np.ndarr
     lines = score[y - 1 : y + 2, x], score[y, x - 1 : x + 2]
     fraction = [np.clip((c - a) / (2 * (2 * b - a - c) + 1e-30), -0.5, 0.5) for a, b, c in lines]
     return float(score[y, x]), np.array([y, x]) + fraction - reach - 1
-
-

@@ -57,11 +57,16 @@ class LightFieldSurrogate(Surrogate):
 
     def _frames(self, z: PyTree, tables: PyTree, inputs: Array, planes: Array) -> Array:
         side = self.bench.side
-        level = inputs + sum(0.3 * bend * inputs * (1 - inputs) * shape for bend, shape in zip(z["source_curve"], (3, 2 * inputs - 1), strict=True))
+        level = inputs + sum(
+            0.3 * bend * inputs * (1 - inputs) * shape
+            for bend, shape in zip(z["source_curve"], (3, 2 * inputs - 1), strict=True)
+        )
         shown = (level * jnp.exp(0.1 * z["source_gain"]) + 0.01 * z["source_black"]).reshape(len(inputs), -1)
 
         smooth = crossing_weights(np.linspace(-1, 1, 2 * side - 1) * (ANGLE_KNOTS - 1) / 2, ANGLE_KNOTS)
-        by_angle = tables["by_angle"] + 0.5 * sample_panel(z["angle_coarse"], smooth, smooth) + 0.2 * z["angle_fine"]
+        by_angle = (
+            tables["by_angle"] + 0.5 * sample_panel(z["angle_coarse"], smooth, smooth) + 0.2 * z["angle_fine"]
+        )
         gain = sample_panel(by_angle, tables["angle_of_pair"], tables["angle_of_pair"])
         light = matmul(shown, rays_to_matrix(gain * self.along_rays(z, planes))) * tables["exposure"]
         stray = matmul(matmul(shown, (tables["stray"] + z["stray_from"]) / side**2), 0.1 * z["stray_to"])
@@ -108,7 +113,10 @@ class LightFieldSurrogate(Surrogate):
             "peak": peak,
             "ceiling": np.inf,
         }
-        grey = [Capture(*(part if self.colours == 1 else part[..., 1] for part in capture)) for capture in captures]
+        grey = [
+            Capture(*(part if self.colours == 1 else part[..., 1] for part in capture))
+            for capture in captures
+        ]
         z, tables = self._align(z, jax.tree.map(jnp.asarray, tables), grey)
         clipped = np.mean(frames == peak) > 1e-4
         tables["ceiling"] = jnp.asarray(peak if clipped else 1.0 if peak <= 1 else 1e3 * peak, float)
@@ -133,7 +141,10 @@ class LightFieldSurrogate(Surrogate):
 
         @jax.jit
         def back_projected(inputs: Array, frames: Array, tables: PyTree) -> Array:
-            expected, pull_back = jax.vjp(lambda planes: oriented(self._frames(z, tables, inputs, planes), self.camera_orientation), typical)
+            expected, pull_back = jax.vjp(
+                lambda planes: oriented(self._frames(z, tables, inputs, planes), self.camera_orientation),
+                typical,
+            )
             level = expected.mean(axis=(1, 2), keepdims=True) + 1e-3 * tables["peak"]
             return pull_back((frames - expected) / level**2)[0]
 
@@ -145,5 +156,3 @@ class LightFieldSurrogate(Surrogate):
         drive = jnp.clip(controls + 0.1 * z["cell_offset"], 0, 1)
         response = jnp.sin(jnp.pi / 2 * drive) ** 2 + 0.3 * piecewise_linear(drive, curve)
         return response * (1 + 0.3 * z["cell_gain"]) + 0.2 * z["cell_floor"]
-
-

@@ -1,6 +1,5 @@
 """The physics-shaped surrogate of a loose array."""
 
-
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
@@ -30,18 +29,31 @@ class LooseSurrogate(LightFieldSurrogate):
 
     def neuron_shapes(self) -> dict[str, tuple[int, ...]]:
         cells = dict.fromkeys(("cell_offset", "cell_gain", "cell_floor", "size"), (len(self.position),))
-        return cells | {"shift": (3,), "warp": (3, 3), "offset": (len(self.position), 2), "darkest": (), "sharpen": ()}
+        return cells | {
+            "shift": (3,),
+            "warp": (3, 3),
+            "offset": (len(self.position), 2),
+            "darkest": (),
+            "sharpen": (),
+        }
 
     def planes(self, z: PyTree, controls: Array) -> Array:
         darkest = 0.02 * jnp.exp(z["darkest"])
         absorbance = jnp.log(darkest + jnp.abs(self.cells(z, controls, z["curve"]))) * (1 + 0.2 * z["size"])
-        moved = self.position + z["shift"] + matmul(self.position, 0.03 * z["warp"]) + jnp.pad(0.3 * z["offset"], ((0, 0), (0, 1)))
+        moved = (
+            self.position
+            + z["shift"]
+            + matmul(self.position, 0.03 * z["warp"])
+            + jnp.pad(0.3 * z["offset"], ((0, 0), (0, 1)))
+        )
         cells = self.bench.side + 2 * self.MARGIN
         in_y, in_x = crossing_weights(moved[:, 0], cells), crossing_weights(moved[:, 1], cells)
         depth = jnp.clip(moved[:, 2], self.slab_z[0], self.slab_z[-1]) - self.slab_z.mean()
         in_z = crossing_weights(depth / (self.slab_z[1] - self.slab_z[0]), self.SLABS)
         slabs = einsum("nsy,nx->syx", (absorbance[:, None] * in_z)[:, :, None] * in_y[:, None], in_x)
-        sharpen = np.eye(cells) - 0.3 * z["sharpen"] * (np.eye(cells, k=1) + np.eye(cells, k=-1) - 2 * np.eye(cells))
+        sharpen = np.eye(cells) - 0.3 * z["sharpen"] * (
+            np.eye(cells, k=1) + np.eye(cells, k=-1) - 2 * np.eye(cells)
+        )
         return einsum("yh,shw,xw->syx", sharpen, slabs, sharpen)
 
     def along_rays(self, z: PyTree, planes: Array) -> Array:

@@ -25,8 +25,19 @@ class PanelSurrogate(LightFieldSurrogate):
 
     def neuron_shapes(self) -> dict[str, tuple[int, ...]]:
         cells = (self.panels, self.bench.side, self.bench.side)
-        small = {"shift": (2,), "slope": (2, 2), "turn": (2,), "warp": (2, 4, 4), "crosstalk": (2, 2), "curve": (KNOTS,), "frame": (), "leak": ()}
-        return dict.fromkeys(("cell_offset", "cell_gain", "cell_floor"), cells) | {name: (self.panels, *shape) for name, shape in small.items()}
+        small = {
+            "shift": (2,),
+            "slope": (2, 2),
+            "turn": (2,),
+            "warp": (2, 4, 4),
+            "crosstalk": (2, 2),
+            "curve": (KNOTS,),
+            "frame": (),
+            "leak": (),
+        }
+        return dict.fromkeys(("cell_offset", "cell_gain", "cell_floor"), cells) | {
+            name: (self.panels, *shape) for name, shape in small.items()
+        }
 
     def dithered(self, rng: np.random.Generator, controls: np.ndarray, size: float) -> np.ndarray:
         return block_dither(rng, controls, size)
@@ -39,7 +50,10 @@ class PanelSurrogate(LightFieldSurrogate):
         side = self.bench.side
 
         def spread(values: Array, share: Array) -> Array:
-            rows, columns = (np.eye(side) + 0.1 * s * (np.eye(side, k=1) + np.eye(side, k=-1) - 2 * np.eye(side)) for s in share)
+            rows, columns = (
+                np.eye(side) + 0.1 * s * (np.eye(side, k=1) + np.eye(side, k=-1) - 2 * np.eye(side))
+                for s in share
+            )
             return sample_panel(values, rows, columns)
 
         cells = spread(self.cells(z, spread(controls, z["crosstalk"][0]), z["curve"]), z["crosstalk"][1])
@@ -79,7 +93,7 @@ class PanelSurrogate(LightFieldSurrogate):
 def _cubic_weights(at: Array, position: np.ndarray) -> Array:
     """Keys's interpolation, which blurs less than linear, with the edge values continued outwards."""
     d = jnp.abs(jnp.clip(at, position[0], position[-1])[..., None] - position)
-    weights = jnp.where(d < 1, (1.5 * d - 2.5) * d**2 + 1, jnp.where(d < 2, ((2.5 - 0.5 * d) * d - 4) * d + 2, 0))
+    weights = jnp.where(
+        d < 1, (1.5 * d - 2.5) * d**2 + 1, jnp.where(d < 2, ((2.5 - 0.5 * d) * d - 4) * d + 2, 0)
+    )
     return weights / weights.sum(axis=-1, keepdims=True)
-
-

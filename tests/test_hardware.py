@@ -1,0 +1,85 @@
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+import optisim
+from optisim import LightFieldConfig, OptisimError
+from optisim.hardware.camera import Camera
+from optisim.hardware.lightfield_rig import LightFieldRig
+from optisim.hardware.protocol import Shapes
+from optisim.learning.surrogates.fnn import FnnSurrogate
+from optisim.physics.lightfield import Bench
+
+
+def driver(capture):
+    return SimpleNamespace(input_shape=(4,), control_shape=(2,), output_shape=(4,), capture=capture)
+
+
+@pytest.mark.parametrize(
+    ("capture", "message"),
+    [
+        (lambda x, c: x[:, :3], r"shape \(20, 3\) instead of \(20, 4\)"),
+        (lambda x, c: x * np.nan, "NaN"),
+        (lambda x, c: None, "shape"),
+        (lambda x, c: 1 / 0, "raised ZeroDivisionError"),
+        (lambda x, c: 0 * x, "went dark"),
+    ],
+)
+def test_bad_frames_stop_the_run_and_are_not_kept(rng, tmp_path, capture, message):
+    with pytest.raises(OptisimError, match=message):
+        Camera(driver(capture), tmp_path).capture("a", rng.random((20, 4)), np.ones(2))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_dark_or_saturated_camera_is_reported_and_tried_again(rng, tmp_path):
+    inputs, controls = rng.random((14, 4)), np.ones(2)
+    for gain, message in ((0, "dark"), (100, "saturated")):
+        rig = driver(lambda x, c, gain=gain: np.clip(gain * x + 0.01 * rng.random(x.shape), 0, 1))
+        with pytest.raises(OptisimError, match=message):
+            Camera(rig, tmp_path).check_exposure(inputs, controls)
+    camera = Camera(driver(lambda x, c: x), tmp_path)
+    camera.check_exposure(inputs, controls)
+    assert camera.frames_taken() == 16
+
+
+def test_only_values_in_range_reach_the_driver_which_cannot_alter_the_record():
+    def capture(inputs, controls):
+        inputs *= controls.max()
+        return inputs
+
+    camera = Camera(driver(capture))
+    assert camera.capture("a", [[-1, 0.5, 2, 1]], [7, 0]).frames.tolist() == [[0, 0.5, 1, 1]]
+    assert camera.capture("b", [[1, 1, 1, 1]], [0.5, 0]).inputs.tolist() == [[1, 1, 1, 1]]
+    with pytest.raises(OptisimError, match="were not sent"):
+        camera.capture("c", [[np.nan] * 4], [0, 0])
+
+
+def test_the_quad_tree_finds_the_cells_that_rays_cross_and_the_papers_cnn_runs():
+    rig = LightFieldRig(Bench(side=16), Shapes((16, 16), (2, 16, 16), (16, 16)), severity=2.0)
+    camera, fnn = Camera(rig), FnnSurrogate(16, 1, 2, depth=5, width=64)
+    capture = camera.capture("a", np.full((2, 16, 16), 0.2), np.full((2, 16, 16), 0.5))
+    z, tables = fnn.start(jax.random.key(0), camera, [capture])
+    finest, crossing = tables["levels"][0], np.asarray(rig.faults["crossing"])
+    inside = (np.asarray(finest["kept"]) > 0) & (np.abs(crossing - 7.5) < 7.5).all(axis=1)
+    assert np.abs(np.stack(np.divmod(finest["cell"], 16), axis=1) - crossing).max(axis=1)[inside].mean() < 0.5
+    assert z[0]["Conv_3"]["kernel"].shape == (3, 3, 64, 64)
+    assert jax.jit(fnn)(z, tables, *capture[:2]).mean() == pytest.approx(capture.frames.mean(), rel=0.6)
+
+
+@pytest.mark.parametrize("method", ["ideal", "calibrated", "finite-difference", "genetic", "physics-aware"])
+def test_baselines_stay_within_the_budget_and_are_measured_on_the_rig(few_digits, tmp_path, method):
+    config = LightFieldConfig.preset(
+        data=few_digits,
+        hardware="simulated",
+        method=method,
+        image_side=8,
+        epochs=3,
+        batch_size=50,
+        settings_per_epoch=4,
+    )
+    run = optisim.train(config, tmp_path / "run")
+    budget = config.capture_budget(layers=1)
+    assert (0 if method == "ideal" else 0.6 * budget) < run.metrics["captures"] <= budget
+    assert optisim.load_run(run.path).evaluate()["test_accuracy"] == run.metrics["test_accuracy"]
