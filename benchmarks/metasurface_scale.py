@@ -28,9 +28,7 @@ def main():
     for side in SIDES:
         recipe = MetasurfaceRecipe(optisim.MetasurfaceConfig.preset("paper", apertures=side**2), data.spec)
         steps = max(3, 10**6 // side**2)
-        contenders[side**2] = step_timer(
-            recipe.loss, recipe.initial_params(), recipe.geometry, data.train, steps
-        )
+        contenders[side**2] = step_timer(recipe.loss, recipe.initial_params(), recipe.geometry, data.train, steps)
     times = side_by_side(contenders, rounds=3)
     ratios = [times[large**2] / times[small**2] for small, large in zip(SIDES, SIDES[1:], strict=False)]
     report(

@@ -37,9 +37,7 @@ def folded_tables(recipe):
 def folded_loss(params, tables, batch, step):
     """The plain way: transform the 224² grid, fold the spectrum to 56², transform back."""
     outgoing, kernel = tables
-    spectrum = (
-        jnp.fft.fft2(outgoing * jnp.exp(1j * params["phase_rad"]).reshape(112, 112), (224, 224)) * kernel
-    )
+    spectrum = jnp.fft.fft2(outgoing * jnp.exp(1j * params["phase_rad"]).reshape(112, 112), (224, 224)) * kernel
     field = jnp.fft.ifft2(spectrum.reshape(10, 4, 56, 4, 56).sum((1, 3)))[:, :28, :28].reshape(10, -1)
     intensity = batch.inputs.reshape(-1, 784) @ (field.real**2 + field.imag**2).T
     return cross_entropy(40 * direct_scores(intensity), batch.targets)
@@ -47,9 +45,7 @@ def folded_loss(params, tables, batch, step):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--torch-python", help="a Python that has TorchOptics; without it that peer is left out"
-    )
+    parser.add_argument("--torch-python", help="a Python that has TorchOptics; without it that peer is left out")
     torch_python = parser.parse_args().torch_python
 
     data = optisim.load_dataset()

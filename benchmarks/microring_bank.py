@@ -16,9 +16,7 @@ from optisim.physics.microring import bank_weights
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sax-python", required=True, help="a Python that has SAX, which pins an older JAX")
-    parser.add_argument(
-        "--backend", default="klu", help="SAX's solver: klu, its default, or filipsson_gunnar"
-    )
+    parser.add_argument("--backend", default="klu", help="SAX's solver: klu, its default, or filipsson_gunnar")
     args = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
 

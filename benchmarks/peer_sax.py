@@ -17,10 +17,7 @@ RINGS = tuning.shape[1]
 def guide(wl=1.55, length=0.0, phase=0.0):
     index = 2.4 - (wl - 1.55) * (4.2 - 2.4) / 1.55
     return sax.reciprocal(
-        {
-            ("in0", "out0"): 10 ** (-3e-4 * length / 20)
-            * jnp.exp(1j * (2 * jnp.pi * index * length / wl + phase))
-        }
+        {("in0", "out0"): 10 ** (-3e-4 * length / 20) * jnp.exp(1j * (2 * jnp.pi * index * length / wl + phase))}
     )
 
 
@@ -53,9 +50,7 @@ def weights_by(backend):
     circuit, _ = sax.circuit(netlist(), {"guide": guide, "coupler": coupler}, backend=backend)
 
     def weights(tuning):
-        halves = {
-            f"{half}{j}": {"phase": tuning[:, j, None] / 2} for j in range(RINGS) for half in ("down", "up")
-        }
+        halves = {f"{half}{j}": {"phase": tuning[:, j, None] / 2} for j in range(RINGS) for half in ("down", "up")}
         s = circuit(wl=wavelength, **halves)
         return jnp.abs(s["in0", "out1"]) ** 2 - jnp.abs(s["in0", "out0"]) ** 2
 

@@ -26,9 +26,7 @@ def at_surface(points, distance):
 def timer(fields, distance, read, transposed, method, steps):
     def step():
         options = {"asm_pad": SIDE // 2} if method == "ASM" else {}
-        field = Field(fields * torch.exp(1j * phase)).propagate_to_z(
-            distance, propagation_method=method, **options
-        )
+        field = Field(fields * torch.exp(1j * phase)).propagate_to_z(distance, propagation_method=method, **options)
         transfer = field.data.reshape(len(fields), -1)[:, read].abs() ** 2
         intensity = images @ (transfer.T if transposed else transfer)
         loss = torch.nn.functional.cross_entropy(40 * intensity / intensity.amax(1, keepdim=True), labels)

@@ -20,9 +20,7 @@ def jitted_timer(function: Callable, *arguments: object, calls: int = 5) -> Call
     import jax
 
     compiled = jax.jit(function)
-    return lambda: (
-        seconds(lambda: [jax.block_until_ready(compiled(*arguments)) for _ in range(calls)]) / calls
-    )
+    return lambda: seconds(lambda: [jax.block_until_ready(compiled(*arguments)) for _ in range(calls)]) / calls
 
 
 def side_by_side(contenders: Mapping[str, Callable[[], float]], rounds: int = 9) -> dict[str, float]:

@@ -51,9 +51,7 @@ def _add_settings(parser: argparse.ArgumentParser, config_type: type[Config]) ->
         elif get_origin(kind) is tuple:
             options = {"type": get_args(kind)[0], "nargs": "*", "metavar": "N"}
         help = f"{field.metadata['help']} [{getattr(quick, field.name)}]".replace("%", "%%")
-        group.add_argument(
-            "--" + field.name.replace("_", "-"), default=argparse.SUPPRESS, help=help, **options
-        )
+        group.add_argument("--" + field.name.replace("_", "-"), default=argparse.SUPPRESS, help=help, **options)
 
 
 def _settings_given(args: argparse.Namespace, config_type: type[Config]) -> dict[str, Any]:
@@ -63,13 +61,7 @@ def _settings_given(args: argparse.Namespace, config_type: type[Config]) -> dict
 def _print_metrics(metrics: Metrics) -> None:
     for name, value in metrics.items():
         if name not in ("format_version", "versions") and not isinstance(value, list | dict | None):
-            shown = (
-                f"{value:.2%}"
-                if name.endswith("accuracy")
-                else f"{value:.6g}"
-                if type(value) is float
-                else value
-            )
+            shown = f"{value:.2%}" if name.endswith("accuracy") else f"{value:.6g}" if type(value) is float else value
             print(f"{name.replace('_', ' ')}: {shown}")
 
 
@@ -100,9 +92,7 @@ def _evaluate(args: argparse.Namespace) -> None:
 
 
 def _predict(args: argparse.Namespace) -> None:
-    for path, name in zip(
-        args.images, load_run(args.run, hardware=args.hardware).predict(args.images), strict=True
-    ):
+    for path, name in zip(args.images, load_run(args.run, hardware=args.hardware).predict(args.images), strict=True):
         print(f"{path}\t{name}")
 
 
@@ -122,14 +112,10 @@ def _reproduce(args: argparse.Namespace) -> None:
 
 
 def build_parser() -> Parser:
-    parser = Parser(
-        prog="optisim", description="Simulate and train neural networks made of incoherent light."
-    )
+    parser = Parser(prog="optisim", description="Simulate and train neural networks made of incoherent light.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(
-        name: str, action: Callable[[argparse.Namespace], None], help: str
-    ) -> argparse.ArgumentParser:
+    def command(name: str, action: Callable[[argparse.Namespace], None], help: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=help, description=help)
         sub.set_defaults(action=action)
         return sub
@@ -139,30 +125,20 @@ def build_parser() -> Parser:
         sub.add_argument("run", type=Path, metavar="RUN", help="a run folder")
         return sub
 
-    systems = command("train", _train, "train a device").add_subparsers(
-        dest="system", required=True, metavar="SYSTEM"
-    )
+    systems = command("train", _train, "train a device").add_subparsers(dest="system", required=True, metavar="SYSTEM")
     for name, recipe in RECIPES.items():
         summary = recipe.config_type.__doc__
         sub = systems.add_parser(name, help=summary, description=summary)
-        sub.add_argument(
-            "--preset", metavar="|".join(recipe.config_type.presets), help="where settings start [quick]"
-        )
-        sub.add_argument(
-            "--config", type=Path, metavar="FILE.toml", help="overrides the preset; flags override both"
-        )
-        sub.add_argument(
-            "--out", type=Path, metavar="RUN", help=f"the run folder [runs/{name}, numbered if taken]"
-        )
+        sub.add_argument("--preset", metavar="|".join(recipe.config_type.presets), help="where settings start [quick]")
+        sub.add_argument("--config", type=Path, metavar="FILE.toml", help="overrides the preset; flags override both")
+        sub.add_argument("--out", type=Path, metavar="RUN", help=f"the run folder [runs/{name}, numbered if taken]")
         sub.add_argument("--resume", action="store_true", help="continue the run, if there is one")
         sub.add_argument("--overwrite", action="store_true", help="replace the run in --out")
         _add_settings(sub, recipe.config_type)
 
     sub = on_run("evaluate", _evaluate, "test a run again")
     sub.add_argument("--data", metavar="SOURCE", help="test on this instead of the run's own data")
-    sub.add_argument(
-        "--json", action="store_true", help="print one JSON object with the keys of metrics.json"
-    )
+    sub.add_argument("--json", action="store_true", help="print one JSON object with the keys of metrics.json")
     sub.add_argument("--hardware", metavar="simulated|MODULE:FACTORY", help="measure on this hardware")
 
     sub = on_run("predict", _predict, "print each image's path, a tab and its class")

@@ -35,6 +35,5 @@ def require_memory(needed_bytes: float, what: str, remedy: str) -> None:
     available = psutil.virtual_memory().available
     if needed_bytes > available:
         raise OptisimError(
-            f"{what} needs about {needed_bytes / 1e9:,.1f} GB of memory and {available / 1e9:,.1f} GB "
-            f"is free: {remedy}"
+            f"{what} needs about {needed_bytes / 1e9:,.1f} GB of memory and {available / 1e9:,.1f} GB is free: {remedy}"
         )

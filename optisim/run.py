@@ -57,9 +57,7 @@ class Run:
     def predict(self, images: Iterable[str | Path] | np.ndarray) -> list[str]:
         """The class of each image file, or of each image in a stack."""
         if not self.recipe.class_names:
-            raise OptisimError(
-                "this run estimates depth and has no classes: its maps come from Run.scores in Python"
-            )
+            raise OptisimError("this run estimates depth and has no classes: its maps come from Run.scores in Python")
         return [self.recipe.class_names[i] for i in self.scores(images).argmax(axis=1)]
 
     def export(self, to: str | Path, *, overwrite: bool = False) -> None:

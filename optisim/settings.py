@@ -52,9 +52,7 @@ class Settings:
         """Raise if a setting that has no effect here was moved from its default."""
         for field in dataclasses.fields(self):
             if field.name in names and getattr(self, field.name) != field.default:
-                raise OptisimError(
-                    f"{field.name} has no effect unless {unless}; leave it at {field.default!r}"
-                )
+                raise OptisimError(f"{field.name} has no effect unless {unless}; leave it at {field.default!r}")
 
 
 def _checked(name: str, value: Any, kind: Any, limits: Mapping[str, float]) -> Any:

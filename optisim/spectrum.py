@@ -39,17 +39,13 @@ class BankFile(Settings):
         lengths = dict.fromkeys(("coupling_in", "coupling_drop"), rings) | dict.fromkeys(
             ("through_bus_um", "drop_bus_um"), rings - 1
         )
-        for name, length in (
-            lengths | ({"tuning_phase_rad": rings} if self.tuning_phase_rad else {})
-        ).items():
+        for name, length in (lengths | ({"tuning_phase_rad": rings} if self.tuning_phase_rad else {})).items():
             if len(getattr(self, name)) != length:
                 raise OptisimError(
                     f"{name} has {len(getattr(self, name))} values, but the {rings} rings of radius_um need {length}"
                 )
         if self.channel_um:
-            fsr = microring.free_spectral_range_um(
-                np.mean(self.channel_um), max(self.radius_um), self.n_group
-            )
+            fsr = microring.free_spectral_range_um(np.mean(self.channel_um), max(self.radius_um), self.n_group)
             if np.ptp(self.channel_um) >= fsr:
                 raise OptisimError(
                     f"channel_um spans {np.ptp(self.channel_um):.4g} µm, so channels alias across the FSR of {fsr:.4g} µm"
@@ -57,9 +53,7 @@ class BankFile(Settings):
 
     def spectrum(self) -> dict[str, np.ndarray]:
         """Through and drop power for unit input, in float64."""
-        require_memory(
-            200 * len(self.wavelength_um) * len(self.radius_um), "this spectrum", "use fewer wavelengths"
-        )
+        require_memory(200 * len(self.wavelength_um) * len(self.radius_um), "this spectrum", "use fewer wavelengths")
         lists = (
             self.wavelength_um,
             self.radius_um,

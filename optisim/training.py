@@ -64,9 +64,7 @@ def train(
     elif not folder.exists:
         folder.check_vacant()
     elif (folder.started or folder.finished) and not overwrite:
-        raise OptisimError(
-            f"{folder.path} already holds a run: pass --resume or --overwrite, or choose another --out"
-        )
+        raise OptisimError(f"{folder.path} already holds a run: pass --resume or --overwrite, or choose another --out")
 
     checkpoints = Checkpoints(folder.path / "checkpoint")
     recipe_type = recipe_for(config.system)
@@ -91,9 +89,7 @@ def train(
 def _check_same_config(stored: Config, wanted: Config, path: Path) -> None:
     old, new = stored.as_dict(), wanted.as_dict()
     for name in (name for name in old if old[name] != new[name]):
-        raise OptisimError(
-            f"cannot resume {path}: it was started with {name} = {old[name]!r}, not {new[name]!r}"
-        )
+        raise OptisimError(f"cannot resume {path}: it was started with {name} = {old[name]!r}, not {new[name]!r}")
 
 
 def _complete(folder: RunFolder, recipe: Recipe, data: Dataset, checkpoints: Checkpoints) -> Run:

@@ -97,9 +97,7 @@ def test_predict_gives_one_class_however_the_digit_was_saved(run, digits, cli, t
     for path, picture in zip(paths, pictures.values(), strict=True):
         picture.save(path)
     assert cli("predict", run.path, *paths).splitlines() == [f"{path}\t7" for path in paths]
-    np.testing.assert_allclose(
-        run.scores(paths), np.repeat(run.scores(image[None]), len(paths), axis=0), atol=1e-5
-    )
+    np.testing.assert_allclose(run.scores(paths), np.repeat(run.scores(image[None]), len(paths), axis=0), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -121,9 +119,7 @@ def test_an_export_simulates_without_optisim(design, digits, cli, tmp_path):
     with np.load(tmp_path / "design.npz") as file:
         geometry = file["source_um"], file["aperture_um"], file["detector_um"], file["wavelength_um"]
         flat = images.reshape(len(images), -1) / 255
-        light = np.hstack(
-            [metasurface_intensity(flat, *geometry, p, file["coherence"]) for p in file["phase_rad"]]
-        )
+        light = np.hstack([metasurface_intensity(flat, *geometry, p, file["coherence"]) for p in file["phase_rad"]])
         plus, minus = light[:, file["plus"]], light[:, file["minus"]]
     expected = ((plus - minus) / (plus + minus)).mean(2) if minus.size else plus[..., 0] / plus.max(1)
     np.testing.assert_allclose(run.scores(images), expected, atol=1e-5)
@@ -159,9 +155,7 @@ def test_bad_flags_are_refused_and_leave_no_run(refused, tmp_path, words, messag
 )
 def test_bad_config_files_are_refused(refused, tmp_path, text, message):
     (tmp_path / "c.toml").write_text(text)
-    assert message in refused(
-        "train", "metasurface", "--config", tmp_path / "c.toml", "--out", tmp_path / "run"
-    )
+    assert message in refused("train", "metasurface", "--config", tmp_path / "c.toml", "--out", tmp_path / "run")
 
 
 def test_damaged_runs_and_images_are_named(run, refused, tmp_path):

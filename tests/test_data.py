@@ -26,9 +26,7 @@ def idx_bytes(array):
 def write_idx(folder, data, rename=str):
     folder.mkdir(exist_ok=True)
     for part, key in (("train", "train"), ("t10k", "test")):
-        (folder / rename(f"{part}-images-idx3-ubyte.gz")).write_bytes(
-            gzip.compress(idx_bytes(data[f"x_{key}"]))
-        )
+        (folder / rename(f"{part}-images-idx3-ubyte.gz")).write_bytes(gzip.compress(idx_bytes(data[f"x_{key}"])))
         (folder / rename(f"{part}-labels-idx1-ubyte")).write_bytes(idx_bytes(data[f"y_{key}"]))
     return folder
 
@@ -56,8 +54,7 @@ def test_the_sample_splits_evenly_and_without_overlap():
     assert (data.train.size, data.validation.size, data.test.size) == (5400, 600, 1000)
     assert np.ptp(np.bincount(data.validation.targets)) <= 1
     assert (
-        len({image.tobytes() for split in (data.train, data.validation, data.test) for image in split.inputs})
-        == 7000
+        len({image.tobytes() for split in (data.train, data.validation, data.test) for image in split.inputs}) == 7000
     )
     assert data.train.inputs.max() == 1
 
@@ -135,9 +132,7 @@ def test_cifar_batches_keep_colour_or_become_grey(rng, tmp_path):
     colour, grey = load_dataset(tmp_path, colour=True), load_dataset(tmp_path)
     assert colour.spec.class_names == ("airplane", "cat")
     np.testing.assert_allclose(colour.test.inputs, images[30:].transpose(0, 2, 3, 1) / 255, atol=1e-6)
-    np.testing.assert_allclose(
-        grey.test.inputs[..., 0], colour.test.inputs @ [0.299, 0.587, 0.114], atol=1e-6
-    )
+    np.testing.assert_allclose(grey.test.inputs[..., 0], colour.test.inputs @ [0.299, 0.587, 0.114], atol=1e-6)
 
 
 @pytest.mark.parametrize("parts", [("",), ("Train", "TEST")])
@@ -230,9 +225,7 @@ def test_a_prepared_tfds_data_set_reads_like_its_arrays(small, clean, tmp_path, 
         {"image": tfds.features.Image(shape=(28, 28, 1)), "label": tfds.features.ClassLabel(num_classes=10)}
     )
     for part in ("train", "test"):
-        writer = ArrayRecordWriter(
-            str(folder / f"few_digits-{part}.array_record-00000-of-00001"), "group_size:1"
-        )
+        writer = ArrayRecordWriter(str(folder / f"few_digits-{part}.array_record-00000-of-00001"), "group_size:1")
         for image, label in zip(small[f"x_{part}"], small[f"y_{part}"], strict=True):
             png = io.BytesIO()
             Image.fromarray(image).save(png, "PNG")

@@ -82,10 +82,7 @@ def test_shuffled_and_shifted_grids_are_still_recognised(rng):
     geometry = diffraction.plan_geometry(*points, 10.0)
     assert method_of(geometry) == "FftPropagator"
     assert (
-        relative_error(
-            intensity(geometry, phase, images), metasurface_intensity(images, *points, 10.0, phase)
-        )
-        < 1e-5
+        relative_error(intensity(geometry, phase, images), metasurface_intensity(images, *points, 10.0, phase)) < 1e-5
     )
 
 
@@ -94,10 +91,7 @@ def test_the_chunked_sum_is_exact_for_scattered_points(rng, wavelength, distance
     points, phase, _ = layout((30, 30), 1500, distance, pitch=distance / 50)
     points = [p + rng.normal(size=p.shape) for p in points]
     reference = metasurface_intensity(np.eye(900), *points, wavelength, phase)
-    assert (
-        relative_error(jax.jit(diffraction.transfer_matrix)(chunked(points, wavelength), phase), reference)
-        < 1e-5
-    )
+    assert relative_error(jax.jit(diffraction.transfer_matrix)(chunked(points, wavelength), phase), reference) < 1e-5
 
 
 @pytest.mark.parametrize("coherence", ["incoherent", "coherent", "fully-incoherent"])
@@ -116,16 +110,9 @@ def test_coherence_regimes_at_the_detectors_and_over_the_plane(coherence):
 def test_float64_values_and_gradients_match_finite_differences(x64, rng, method):
     points, phase, images = layout((6, 5), 18**2)
     phase, direction = np.float64(phase), rng.normal(size=len(phase))
-    geometry = (
-        chunked(points, 10.0)
-        if method == "chunked"
-        else diffraction.plan_geometry(*points, 10.0, method=method)
-    )
+    geometry = chunked(points, 10.0) if method == "chunked" else diffraction.plan_geometry(*points, 10.0, method=method)
     assert (
-        relative_error(
-            intensity(geometry, phase, images), metasurface_intensity(images, *points, 10.0, phase)
-        )
-        < 1e-12
+        relative_error(intensity(geometry, phase, images), metasurface_intensity(images, *points, 10.0, phase)) < 1e-12
     )
     gradient = jax.jit(jax.grad(lambda p: jnp.log(intensity(geometry, p, images)).sum()))(phase)
     slope = central_difference(
@@ -138,14 +125,9 @@ def test_surfaces_vmap_and_pmap_agree(rng):
     points, _, _ = layout((4, 4), 64)
     geometry, phases = diffraction.plan_geometry(*points, 10.0), rng.uniform(0, 6, (3, 64))
     together = jax.jit(diffraction.transfer_matrix)(geometry, phases)
+    assert relative_error(jax.jit(jax.vmap(diffraction.transfer_matrix, (None, 0)))(geometry, phases), together) < 1e-6
     assert (
-        relative_error(jax.jit(jax.vmap(diffraction.transfer_matrix, (None, 0)))(geometry, phases), together)
-        < 1e-6
-    )
-    assert (
-        relative_error(
-            jax.pmap(diffraction.transfer_matrix, in_axes=(None, 0))(geometry, phases[:1]), together[:1]
-        )
+        relative_error(jax.pmap(diffraction.transfer_matrix, in_axes=(None, 0))(geometry, phases[:1]), together[:1])
         < 1e-6
     )
 

@@ -22,9 +22,7 @@ def traced_rays(neuron_um, controls, share, shared_polarizers=False):
     matrix = np.zeros((2, 25, 25))
     for (i, start), (o, end) in itertools.product(enumerate(np.array(cells)), repeat=2):
         angle = math.atan2(math.dist(start, end), 9.0)
-        taken = np.prod(
-            share(np.abs(start + neuron_um[:, 2:] / 9 * (end - start) - neuron_um[:, :2]) / 2), axis=1
-        )
+        taken = np.prod(share(np.abs(start + neuron_um[:, 2:] / 9 * (end - start) - neuron_um[:, :2]) / 2), axis=1)
         passed = np.sin(np.pi / 2 * (taken @ controls)) ** 2
         if not shared_polarizers:
             planes = [(taken > 0) & (neuron_um[:, 2] == z) for z in np.unique(neuron_um[taken > 0, 2])]
@@ -36,21 +34,15 @@ def traced_rays(neuron_um, controls, share, shared_polarizers=False):
 @pytest.mark.parametrize(("panels", "shared"), [(2, False), (3, False), (2, True)])
 def test_panels_match_rays_traced_one_by_one(rng, panels, shared):
     controls = rng.uniform(size=(panels, 5, 5))
-    ours = lightfield.transfer_matrix(
-        lightfield.plan_panels(BENCH, panels, shared_polarizers=shared), controls
-    )
-    expected = traced_rays(
-        BENCH.panel_neurons(panels), controls.ravel(), lambda d: np.maximum(0, 1 - d), shared
-    )
+    ours = lightfield.transfer_matrix(lightfield.plan_panels(BENCH, panels, shared_polarizers=shared), controls)
+    expected = traced_rays(BENCH.panel_neurons(panels), controls.ravel(), lambda d: np.maximum(0, 1 - d), shared)
     assert relative_error(ours, expected) < 1e-5
 
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_loose_neurons_match_rays_traced_one_by_one(rng, shared):
     neuron_um, controls = BENCH.uniform_neurons(rng, 60), rng.uniform(size=60)
-    ours = lightfield.transfer_matrix(
-        lightfield.plan_loose(BENCH, neuron_um, shared_polarizers=shared), controls
-    )
+    ours = lightfield.transfer_matrix(lightfield.plan_loose(BENCH, neuron_um, shared_polarizers=shared), controls)
     assert relative_error(ours, traced_rays(neuron_um, controls, lambda d: d < 0.5, shared)) < 1e-5
 
 
@@ -60,9 +52,7 @@ def test_gradients_match_finite_differences_and_closed_cells_stay_finite(x64, rn
         (lightfield.plan_panels(BENCH, 2), (2, 5, 5)),
         (lightfield.plan_loose(BENCH, BENCH.normal_neurons(rng)), (75,)),
     ):
-        total = jax.jit(
-            lambda controls, array=array: jnp.sum(weights * lightfield.transfer_matrix(array, controls))
-        )
+        total = jax.jit(lambda controls, array=array: jnp.sum(weights * lightfield.transfer_matrix(array, controls)))
         controls, direction = rng.uniform(0.1, 0.9, shape), rng.normal(size=shape)
         assert np.vdot(jax.grad(total)(controls), direction) == pytest.approx(
             central_difference(total, controls, direction), rel=1e-6
@@ -73,9 +63,7 @@ def test_gradients_match_finite_differences_and_closed_cells_stay_finite(x64, rn
 def test_the_folded_readout_equals_summing_the_frames(rng):
     array = lightfield.plan_panels(BENCH, 2)
     device = LinearDevice(lambda controls: lightfield.transfer_matrix(array, controls), colours=3)
-    inputs, controls, weights = (
-        jnp.asarray(rng.uniform(size=s)) for s in ((4, 5, 5, 3), (2, 5, 5, 3), (5, 5, 3, 7))
-    )
+    inputs, controls, weights = (jnp.asarray(rng.uniform(size=s)) for s in ((4, 5, 5, 3), (2, 5, 5, 3), (5, 5, 3, 7)))
     expected = np.einsum("byxc,yxck->bk", device(inputs, controls), weights)
     assert relative_error(weighted_sums(device, inputs, controls, weights), expected) < 1e-5
 

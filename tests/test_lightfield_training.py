@@ -25,9 +25,7 @@ def test_arrays_learn_and_open_again(few_digits, tmp_path, design):
     np.testing.assert_allclose(run.scores(test.inputs[:1]), run.scores(test.inputs)[:1], atol=1e-4)
 
 
-def test_a_users_positions_travel_with_the_run_and_recognition_names_its_class(
-    few_digits, rng, cli, refused, tmp_path
-):
+def test_a_users_positions_travel_with_the_run_and_recognition_names_its_class(few_digits, rng, cli, refused, tmp_path):
     positions = rng.uniform([-4e4, -4e4, 2e4], [4e4, 4e4, 7e4], (200, 3))
     flags = [
         "train",
@@ -54,9 +52,7 @@ def test_a_users_positions_travel_with_the_run_and_recognition_names_its_class(
 
 
 def test_depth_in_colour_beats_the_mean_map(tmp_path):
-    np.savez(
-        tmp_path / "pairs.npz", **dict(zip(("images", "depths"), synthetic_scenes(600, 0, 8), strict=True))
-    )
+    np.savez(tmp_path / "pairs.npz", **dict(zip(("images", "depths"), synthetic_scenes(600, 0, 8), strict=True)))
     config = LightFieldConfig.preset("depth", data=tmp_path / "pairs.npz", image_side=8, layers=2, epochs=40)
     run = optisim.train(config, tmp_path / "run")
     assert run.metrics["test_depth_error"] < 0.7 * run.metrics["mean_map_depth_error"]

@@ -31,8 +31,7 @@ def test_spectra_match_sax(cli, tmp_path, name):
     cli("spectrum", REFERENCE / f"{name}.toml", "--to", tmp_path / "s.csv")
     assert (tmp_path / "s.csv").read_text().splitlines()[0] == "wavelength_um,through,drop"
     ours, sax = (
-        np.loadtxt(path, delimiter=",", skiprows=1)
-        for path in (tmp_path / "s.csv", REFERENCE / f"{name}.csv")
+        np.loadtxt(path, delimiter=",", skiprows=1) for path in (tmp_path / "s.csv", REFERENCE / f"{name}.csv")
     )
     np.testing.assert_allclose(ours, sax, atol=1e-9)
     cli("spectrum", REFERENCE / f"{name}.toml", "--to", tmp_path / "s.PNG")
@@ -86,37 +85,28 @@ def test_one_rings_closed_forms_agree(x64):
     x = 0.96 * RING[2]
     assert (
         0.2
-        < np.abs(microring.ring_weight(detuning, *RING, lorentzian=True) - drop + through).max()
-        / ((1 - x) ** 2 / x)
+        < np.abs(microring.ring_weight(detuning, *RING, lorentzian=True) - drop + through).max() / ((1 - x) ** 2 / x)
         <= 0.3
     )
 
 
 def test_fsr_linewidth_and_q_match_a_spectrum():
     wavelength = np.linspace(1.54, 1.575, 70_001)
-    drop = BankFile(
-        wavelength_um=wavelength, radius_um=[6], coupling_in=[0.04], coupling_drop=[0.04]
-    ).spectrum()["drop"]
+    drop = BankFile(wavelength_um=wavelength, radius_um=[6], coupling_in=[0.04], coupling_drop=[0.04]).spectrum()[
+        "drop"
+    ]
     peaks = wavelength[1:-1][(drop[1:-1] > drop[2:]) & (drop[1:-1] > drop[:-2])]
-    assert microring.free_spectral_range_um(peaks[:2].mean(), 6, 4.2) == pytest.approx(
-        peaks[1] - peaks[0], rel=1e-3
-    )
+    assert microring.free_spectral_range_um(peaks[:2].mean(), 6, 4.2) == pytest.approx(peaks[1] - peaks[0], rel=1e-3)
     width = np.ptp(wavelength[(drop > drop.max() / 2) & (np.abs(wavelength - peaks[1]) < 0.002)])
-    ours = microring.linewidth_um(
-        microring.free_spectral_range_um(peaks[1], 6, 4.2), microring.finesse(*RING)
-    )
+    ours = microring.linewidth_um(microring.free_spectral_range_um(peaks[1], 6, 4.2), microring.finesse(*RING))
     assert microring.quality_factor(peaks[1], ours) == pytest.approx(peaks[1] / width, rel=0.01)
-    assert microring.balanced_voltage(
-        np.array([1.0, 0.5]), np.array([0.25, 0.25]), 0.8, 2000.0
-    ) == pytest.approx(1.6)
+    assert microring.balanced_voltage(np.array([1.0, 0.5]), np.array([0.25, 0.25]), 0.8, 2000.0) == pytest.approx(1.6)
 
 
 def test_bank_gradients_match_finite_differences(x64, rng):
     bank, (tuning, direction) = RingChip().bank(), 0.1 * rng.normal(size=(2, 9))
     total = jax.jit(lambda tuning: jnp.sum(microring.bank_weights(bank, tuning) ** 2))
-    assert jax.grad(total)(tuning) @ direction == pytest.approx(
-        central_difference(total, tuning, direction), rel=1e-6
-    )
+    assert jax.grad(total)(tuning) @ direction == pytest.approx(central_difference(total, tuning, direction), rel=1e-6)
 
 
 def test_joint_calibration_reaches_what_ring_by_ring_misses(rng):
@@ -165,8 +155,7 @@ def test_a_users_model_runs_on_banks_with_signed_inputs(rng):
     assert converted.calibration(variables, x)["conv"].heater_mw.shape == (3 * 2, 9)
     np.testing.assert_allclose(jax.jit(Users(RingDense, RingConv).apply)(variables, x), on_banks, atol=1e-5)
     ours, theirs = (
-        jax.jit(jax.grad(lambda v, model=model: model.apply(v, x).sum()))(variables)
-        for model in (converted, Users())
+        jax.jit(jax.grad(lambda v, model=model: model.apply(v, x).sum()))(variables) for model in (converted, Users())
     )
     assert relative_error(ours["params"]["conv"]["kernel"], theirs["params"]["conv"]["kernel"]) < 0.01
     with pytest.raises(OptisimError, match="dense: calibration did not reach"):
@@ -208,12 +197,8 @@ def test_pruning_removes_the_least_important_kernels_and_their_channels(rng):
 
     pruned = prune(params, [np.array([0.1, 0.9, 0.2, 0.8]), np.array([0.7, 0.05, 0.6, 0.5, 0.4])], 3)
     assert kernel_counts(pruned) == (2, 4)
-    masked = model.apply(
-        {"params": params}, examples.inputs, [jnp.array([[0, 1, 0, 1]]), jnp.array([[1, 0, 1, 1, 1]])]
-    )
-    np.testing.assert_allclose(
-        network_for(pruned).apply({"params": pruned}, examples.inputs), masked, atol=1e-6
-    )
+    masked = model.apply({"params": params}, examples.inputs, [jnp.array([[0, 1, 0, 1]]), jnp.array([[1, 0, 1, 1, 1]])])
+    np.testing.assert_allclose(network_for(pruned).apply({"params": pruned}, examples.inputs), masked, atol=1e-6)
     assert kernel_counts(prune(params, importance, 7)) == (1, 1)
 
 
@@ -232,6 +217,4 @@ def test_a_pruned_run_reports_its_power_and_resumes_from_any_stage(few_digits, t
 
     for name in ("metrics.json", "checkpoint/4-kernels.npz", "checkpoint/banks.npz"):
         (run.path / name).unlink()
-    assert jax.tree.all(
-        jax.tree.map(np.array_equal, optisim.train(config, run.path, resume=True).params, run.params)
-    )
+    assert jax.tree.all(jax.tree.map(np.array_equal, optisim.train(config, run.path, resume=True).params, run.params))

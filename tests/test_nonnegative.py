@@ -16,9 +16,7 @@ from optisim.learning.multiplicative import clipped_sgd, multiplicative
 from optisim.learning.nonnegative import convert, measure
 from optisim.physics.activations import photonic_sigmoid, sinusoidal
 
-ACTIVATIONS = st.sampled_from(
-    [photonic_sigmoid, sinusoidal, nn.relu, nn.sigmoid, lambda z: 3 * jnp.exp(-(z**2))]
-)
+ACTIVATIONS = st.sampled_from([photonic_sigmoid, sinusoidal, nn.relu, nn.sigmoid, lambda z: 3 * jnp.exp(-(z**2))])
 
 
 class Model(nn.Module):
@@ -48,9 +46,7 @@ def check_equivalent(body, shape):
         network, params, report = convert(model, variables, x)
         lowest = []
         outputs = jax.jit(
-            lambda x: network.apply(
-                params, x, watch=lambda name, a, b: lowest.append(min(np.min(a), np.min(b)))
-            )
+            lambda x: network.apply(params, x, watch=lambda name, a, b: lowest.append(min(np.min(a), np.min(b))))
         )(x)
         np.testing.assert_allclose(outputs, jax.jit(model.apply)(variables, x), atol=1e-9, rtol=0)
         jax.effects_barrier()

@@ -35,10 +35,7 @@ def labelled_spans(lit, connectivity, reach=1):
         apart = np.abs(np.argwhere(lit)[:, None] - np.argwhere(lit))
         labels = np.zeros(lit.shape, int)
         labels[lit] = (
-            1
-            + connected_components((apart.sum(2) if connectivity == 4 else apart.max(2, initial=0)) <= reach)[
-                1
-            ]
+            1 + connected_components((apart.sum(2) if connectivity == 4 else apart.max(2, initial=0)) <= reach)[1]
         )
     return bool(set(labels[0]) & set(labels[-1]) - {0})
 
@@ -56,9 +53,7 @@ def test_streams_of_any_length_encode_multiply_and_decode(bits):
     a, b, margin = np.array([0.0, 1.0, 0.3, 0.001]), np.array([1.0, 1.0, 0.8, 0.5]), 4 / np.sqrt(bits)
     product = decode(multiply(encode(KEY, a, bits), encode(OTHER, b, bits)))
     signed = decode(
-        multiply(
-            encode(KEY, -b, bits, bipolar=True), encode(OTHER, 2 * a - 1, bits, bipolar=True), bipolar=True
-        ),
+        multiply(encode(KEY, -b, bits, bipolar=True), encode(OTHER, 2 * a - 1, bits, bipolar=True), bipolar=True),
         bipolar=True,
     )
     assert (product[:2].tolist(), signed[:2].tolist()) == ([0, 1], [1, -1])
@@ -75,10 +70,7 @@ def test_random_bits_are_unbiased_and_uncorrelated():
 
 @pytest.mark.parametrize(("connectivity", "side"), [(4, 2), (4, 3), (4, 4), (4, 5), (8, 2), (8, 3), (8, 4)])
 def test_exact_counts_match_the_reference(connectivity, side):
-    assert (
-        spanning_counts(side, side, connectivity=connectivity).tolist()
-        == COUNTS[str(connectivity)][str(side)]
-    )
+    assert spanning_counts(side, side, connectivity=connectivity).tolist() == COUNTS[str(connectivity)][str(side)]
 
 
 @settings(max_examples=10)
@@ -124,9 +116,7 @@ def test_value_and_gradient_match_enumeration_also_at_zero_and_one(rng, connecti
     def sampled(p):
         return firing_probability(KEY, p, bits=50_001, connectivity=connectivity, reach=reach)
 
-    (ours, our_slope), (expected, slope) = (
-        (f(p), jax.grad(lambda p, f=f: f(p).sum())(p)) for f in (sampled, exact)
-    )
+    (ours, our_slope), (expected, slope) = ((f(p), jax.grad(lambda p, f=f: f(p).sum())(p)) for f in (sampled, exact))
     np.testing.assert_allclose(ours, expected, atol=0.01)
     np.testing.assert_allclose(our_slope, slope, atol=0.01)
     assert ours[2] == 1
@@ -155,9 +145,7 @@ def test_resistor_grids_obey_ohm_and_kirchhoff(rng):
     lit = rng.random((4, 3)) < 0.5
     resistance, (row, column) = np.where(lit, 1, 14.0).ravel(), np.indices((4, 3)).reshape(2, -1)
     links = (
-        (np.abs(row - row[:, None]) + np.abs(column - column[:, None]) == 1)
-        * 2
-        / (resistance + resistance[:, None])
+        (np.abs(row - row[:, None]) + np.abs(column - column[:, None]) == 1) * 2 / (resistance + resistance[:, None])
     )
     top, bottom = (row == 0) * 2 / resistance, (row == 3) * 2 / resistance
     voltage = np.linalg.solve(np.diag(links.sum(1) + top + bottom) - links, top)

@@ -81,9 +81,7 @@ def to_dataset(raw: RawData, *, validation_fraction: float, colour: bool, image_
     return split_dataset(_conformed(raw.source, parts, spec), spec, raw.fingerprint(), validation_fraction)
 
 
-def split_dataset(
-    parts: dict[str, Split], spec: DataSpec, fingerprint: str, validation_fraction: float
-) -> Dataset:
+def split_dataset(parts: dict[str, Split], spec: DataSpec, fingerprint: str, validation_fraction: float) -> Dataset:
     train, test = (parts["train"], parts["test"]) if "test" in parts else hold_out(parts["train"], TEST_SHARE)
     train, validation = hold_out(train, validation_fraction)
     return Dataset(train, validation, test, spec, fingerprint)
@@ -146,9 +144,7 @@ def _label_names(labels: np.ndarray, names: Sequence[str], where: str) -> np.nda
     if not len(names):
         return labels.astype(str)
     if ((labels < 0) | (labels >= len(names))).any():
-        raise OptisimError(
-            f"{where}: labels run from {labels.min()} to {labels.max()}, for {len(names)} classes"
-        )
+        raise OptisimError(f"{where}: labels run from {labels.min()} to {labels.max()}, for {len(names)} classes")
     return np.asarray(names)[labels]
 
 

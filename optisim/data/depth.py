@@ -38,11 +38,7 @@ def load_depth_test_split(source: str, spec: DataSpec, fingerprint: str) -> Spli
     raw = _read(source, spec)
     if "test" in raw.parts:
         return raw.parts["test"]
-    return (
-        hold_out(raw.parts["train"], TEST_SHARE)[1]
-        if raw.fingerprint() == fingerprint
-        else raw.parts["train"]
-    )
+    return hold_out(raw.parts["train"], TEST_SHARE)[1] if raw.fingerprint() == fingerprint else raw.parts["train"]
 
 
 def _read(source: str, spec: DataSpec) -> RawData:
@@ -59,9 +55,7 @@ def _read(source: str, spec: DataSpec) -> RawData:
     return RawData(
         source,
         {
-            name: Split(
-                fit_images(images[name], spec.image_shape, scale), _fit_depth(part.targets, spec, source)
-            )
+            name: Split(fit_images(images[name], spec.image_shape, scale), _fit_depth(part.targets, spec, source))
             for name, part in parts.items()
         },
     )
@@ -71,14 +65,10 @@ def _fit_depth(depth: np.ndarray, spec: DataSpec, where: object) -> np.ndarray:
     """Resize by averaging the known depths alone, so that holes do not pull their neighbours nearer."""
     depth = depth[..., None] if depth.ndim == 3 else depth
     if depth.ndim != 4 or depth.shape[3] != 1 or depth.dtype.kind not in "iuf":
-        raise OptisimError(
-            f"{where}: depth maps must be numbers of shape (examples, height, width), not {depth.shape}"
-        )
+        raise OptisimError(f"{where}: depth maps must be numbers of shape (examples, height, width), not {depth.shape}")
     if not np.isfinite(depth).all() or depth.min() < 0:
         raise OptisimError(f"{where}: depths hold NaN or negative values; mark missing ones with zero")
-    total, known = (
-        resized(part.astype(np.float32), spec.image_shape[:2])[..., 0] for part in (depth, depth > 0)
-    )
+    total, known = (resized(part.astype(np.float32), spec.image_shape[:2])[..., 0] for part in (depth, depth > 0))
     return np.where(known >= 0.25, total / np.maximum(known, 0.25), 0).astype(np.float32)
 
 
@@ -95,9 +85,7 @@ def _read_folder(folder: Path, spec: DataSpec) -> dict[str, Split]:
                 raise OptisimError(f"{path} must be a 16-bit grey PNG, not mode {file.mode}")
             depth = _fit_depth(np.asarray(file)[None], spec, path)
         part = PARTS.get(picture.relative_to(folder).parts[0].lower(), "train")
-        pairs.setdefault(part, []).append(
-            Split(fit_images(read_image(picture)[None], spec.image_shape), depth)
-        )
+        pairs.setdefault(part, []).append(Split(fit_images(read_image(picture)[None], spec.image_shape), depth))
     if not pairs:
         raise OptisimError(f"{folder} holds no *_crop.png with *_depthcrop.png")
     return {part: Split(*map(np.concatenate, zip(*items, strict=True))) for part, items in pairs.items()}
@@ -114,15 +102,11 @@ def synthetic_scenes(count: int, seed: int, side: int = 32) -> Split:
     wall = uniform(1.2, 1.6) + uniform(-0.2, 0.2) * x + uniform(-0.2, 0.2) * y
     distance = uniform(0.6, 0.9)
     facing = np.sqrt(
-        np.maximum(
-            0, 1 - ((x - uniform(-0.5, 0.5)) ** 2 + (y - uniform(-0.5, 0.5)) ** 2) * (distance / 0.4) ** 2
-        )
+        np.maximum(0, 1 - ((x - uniform(-0.5, 0.5)) ** 2 + (y - uniform(-0.5, 0.5)) ** 2) * (distance / 0.4) ** 2)
     )
     ball = facing > 0
     depth = np.where(ball, distance - 0.1 * facing, wall)
-    colour = np.where(
-        ball[..., None], rng.uniform(0.5, 1, (count, 1, 1, 3)), rng.uniform(0.4, 0.6, (count, 1, 1, 3))
-    )
+    colour = np.where(ball[..., None], rng.uniform(0.5, 1, (count, 1, 1, 3)), rng.uniform(0.4, 0.6, (count, 1, 1, 3)))
     light = np.where(ball, 0.6 + 0.4 * facing, 1) * 0.5 / depth
     images = np.clip(colour * light[..., None] + 0.005 * rng.normal(size=colour.shape), 0, 1)
     return Split(images.astype(np.float32), (depth * (rng.random(depth.shape) > 0.02)).astype(np.float32))

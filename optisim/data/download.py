@@ -16,9 +16,7 @@ class Download:
 
 
 def _idx_files(*hashes: str) -> dict[str, str]:
-    names = [
-        f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
-    ]
+    names = [f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
     return dict(zip(names, hashes, strict=True))
 
 
@@ -66,9 +64,7 @@ def download(name: str) -> list[Path]:
         try:
             files.append(Path(cache.fetch(file)))
         except ValueError as error:
-            raise OptisimError(
-                f"{cache.get_url(file)} failed its SHA-256 checksum and was discarded"
-            ) from error
+            raise OptisimError(f"{cache.get_url(file)} failed its SHA-256 checksum and was discarded") from error
         except OSError as error:
             raise OptisimError(
                 f"cannot download {cache.get_url(file)} ({type(error).__name__}): "

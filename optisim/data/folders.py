@@ -35,9 +35,7 @@ def read_image_folder(folder: Path, *, colour: bool, size: tuple[int, int] | Non
         )
     paths = [path for files in listing.values() for path, _ in files]
     shape = (*(size or _commonest_size(paths)), 3 if colour else 1)
-    require_memory(
-        20.0 * len(paths) * np.prod(shape, dtype=float), f"the data set {folder}", "set image_side"
-    )
+    require_memory(20.0 * len(paths) * np.prod(shape, dtype=float), f"the data set {folder}", "set image_side")
     parts = {}
     for part, files in listing.items():
         images = np.concatenate([fit_images(read_image(path)[None], shape) for path, _ in files])

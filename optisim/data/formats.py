@@ -45,12 +45,8 @@ def read_idx_files(source: str, files: list[Path]) -> RawData:
         assert match
         key = ("train" if match[1].lower() == "train" else "test", match[2].lower())
         # A file and its own .gz side by side are the same data.
-        if key in found and found[key].name.lower().removesuffix(".gz") != file.name.lower().removesuffix(
-            ".gz"
-        ):
-            raise OptisimError(
-                f"{source} holds both {found[key].name} and {file.name}: keep one data set to a folder"
-            )
+        if key in found and found[key].name.lower().removesuffix(".gz") != file.name.lower().removesuffix(".gz"):
+            raise OptisimError(f"{source} holds both {found[key].name} and {file.name}: keep one data set to a folder")
         found.setdefault(key, file)
 
     def read(part: str, kind: str) -> np.ndarray:
@@ -76,9 +72,7 @@ def parse_cifar_batches(source: str, batches: Mapping[str, bytes]) -> RawData:
     for file in sorted(batches, key=natural_order):
         content = np.frombuffer(batches[file], np.uint8)
         if not content.size or content.size % CIFAR_RECORD:
-            raise OptisimError(
-                f"{file} is empty or truncated: {content.size:,} bytes is no whole number of images"
-            )
+            raise OptisimError(f"{file} is empty or truncated: {content.size:,} bytes is no whole number of images")
         part = "test" if file.lower().endswith("test_batch.bin") else "train"
         records.setdefault(part, []).append(content.reshape(-1, CIFAR_RECORD))
     parts = {}
@@ -114,9 +108,7 @@ def read_npz(path: Path, target_keys: tuple[str, ...] = LABEL_KEYS) -> RawData:
     return RawData(str(path), parts | ({"test": test} if test else {}), names)
 
 
-def _find_pair(
-    path: Path, arrays: Mapping[str, np.ndarray], part: str, target_keys: tuple[str, ...]
-) -> Split | None:
+def _find_pair(path: Path, arrays: Mapping[str, np.ndarray], part: str, target_keys: tuple[str, ...]) -> Split | None:
     def find(keys: tuple[str, ...]) -> np.ndarray | None:
         spellings = [name.strip("_") for key in keys for name in (f"{key}_{part}", f"{part}_{key}")]
         return next((np.atleast_1d(arrays[name]) for name in spellings if name in arrays), None)
@@ -126,9 +118,7 @@ def _find_pair(
         return None
     if images is None or targets is None:
         missing = "images" if images is None else target_keys[1]
-        raise OptisimError(
-            f"{path} has no {part} {missing}; its arrays are {', '.join(arrays)}".replace("  ", " ")
-        )
+        raise OptisimError(f"{path} has no {part} {missing}; its arrays are {', '.join(arrays)}".replace("  ", " "))
     if len(images) != len(targets):
         raise OptisimError(
             f"{path} has {len(images)} {part} images but {len(targets)} {target_keys[1]}".replace("  ", " ")

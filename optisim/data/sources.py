@@ -72,8 +72,6 @@ def _read(source: str, colour: bool, size: tuple[int, int] | None) -> RawData:
         files = [entry for entry in visible(path) if entry.is_file()]
         if idx := [file for file in files if formats.IDX_NAME.search(file.name)]:
             return formats.read_idx_files(source, idx)
-        if batches := {
-            str(file): file.read_bytes() for file in files if formats.CIFAR_NAME.search(file.name)
-        }:
+        if batches := {str(file): file.read_bytes() for file in files if formats.CIFAR_NAME.search(file.name)}:
             return formats.parse_cifar_batches(source, batches)
         return read_image_folder(path, colour=colour, size=size)

@@ -12,9 +12,7 @@ def read_tfds(name: str, *, colour: bool, size: tuple[int, int] | None) -> RawDa
     try:
         import tensorflow_datasets as tfds
     except ImportError as error:
-        raise OptisimError(
-            "tfds: sources need the tfds extra: pip install '.[tfds]' in the checkout"
-        ) from error
+        raise OptisimError("tfds: sources need the tfds extra: pip install '.[tfds]' in the checkout") from error
 
     source = f"tfds:{name}"
     with reading(source):
@@ -22,12 +20,11 @@ def read_tfds(name: str, *, colour: bool, size: tuple[int, int] | None) -> RawDa
         info = next(iter(splits.values())).dataset_info
         image_key, label_key = info.supervised_keys or ("image", "label")
         # Where the test labels are withheld, as in many challenges, the validation split stands in.
-        labelled = [
-            part for part in ("test", "validation") if part in splits and splits[part][0][label_key] >= 0
-        ]
+        labelled = [part for part in ("test", "validation") if part in splits and splits[part][0][label_key] >= 0]
         chosen = {"train": splits["train"]} | ({"test": splits[labelled[0]]} if labelled else {})
         first = chosen["train"][0][image_key]
-        shape = (*(size or first.shape[:2]), 3 if colour and first.shape[2] == 3 else 1)
+        height, width = size or first.shape[:2]
+        shape = (height, width, 3 if colour and first.shape[2] == 3 else 1)
         scale = np.iinfo(first.dtype).max if first.dtype.kind == "u" else full_scale(first.max())
         values = sum(map(len, chosen.values())) * np.prod(shape, dtype=float)
         require_memory(20 * values, f"the data set {source}", "set image_side")

@@ -25,9 +25,7 @@ IMAGES_PER_PASS = 1024
 class BenchConfig(Config, FunctionalTraining):
     hardware: str = setting("", "train on hardware: simulated, or module:factory for your own")
     rig_seed: int = setting(0, "simulated rig: draws its faults", at_least=0)
-    severity: float = setting(
-        1.0, "simulated rig: size of its faults; 1 is mild and 3 harsh", at_least=0, at_most=6
-    )
+    severity: float = setting(1.0, "simulated rig: size of its faults; 1 is mild and 3 harsh", at_least=0, at_most=6)
 
     def check(self) -> None:
         if self.hardware != SIMULATED:
@@ -86,6 +84,4 @@ class BenchRecipe(Recipe[B]):
     def captured_scores(self, device: Device, params: PyTree, images: np.ndarray) -> np.ndarray:
         # Unlike `in_batches` this does not pad the last pass, which would spend captures.
         starts = range(0, len(images), IMAGES_PER_PASS)
-        return np.concatenate(
-            [self.scores_through(device, params, images[i : i + IMAGES_PER_PASS]) for i in starts]
-        )
+        return np.concatenate([self.scores_through(device, params, images[i : i + IMAGES_PER_PASS]) for i in starts])

@@ -33,9 +33,7 @@ class MetasurfaceConfig(Config):
 
     system = "metasurface"
 
-    apertures: int = setting(
-        12544, "apertures on each surface; fastest as (m × the image's side)²", at_least=1
-    )
+    apertures: int = setting(12544, "apertures on each surface; fastest as (m × the image's side)²", at_least=1)
     pitch_um: float = setting(10.0, "distance between apertures", above=0)
     wavelength_um: float = setting(10.0, "wavelength of the light", above=0)
     source_distance_um: float = setting(100.0, "from the image to the surface (H_in)", above=0)
@@ -105,9 +103,7 @@ class MetasurfaceRecipe(Recipe[MetasurfaceConfig]):
             "use fewer apertures, pairs or pixels",
         )
         self.width_um = square_side(config.apertures) * config.pitch_um
-        self.source_um = grid_points(
-            (height, width), self.width_um / max(height, width), -config.source_distance_um
-        )
+        self.source_um = grid_points((height, width), self.width_um / max(height, width), -config.source_distance_um)
         self.aperture_um = filled_square(config.apertures, config.pitch_um)
         self.detector_um = detector_pattern(
             classes * config.rails // config.surfaces,
@@ -124,9 +120,7 @@ class MetasurfaceRecipe(Recipe[MetasurfaceConfig]):
         points = self.source_um, self.aperture_um, self.detector_um
         return diffraction.plan_geometry(*points, self.config.wavelength_um, coherence=self.config.coherence)
 
-    def _scores(
-        self, params: PyTree, geometry: diffraction.Geometry, images: Array
-    ) -> Float[Array, "batch classes"]:
+    def _scores(self, params: PyTree, geometry: diffraction.Geometry, images: Array) -> Float[Array, "batch classes"]:
         intensity: Any = self.layer.apply({"params": params}, geometry, images.reshape(len(images), -1))
         return class_scores(intensity.reshape(len(images), -1), self.plus, self.minus)
 
@@ -134,9 +128,7 @@ class MetasurfaceRecipe(Recipe[MetasurfaceConfig]):
         # Every batch builds the transfer matrix again, so the batches are large.
         return in_batches(partial(self._jitted_scores, params, self.geometry), images, 10_000)
 
-    def loss(
-        self, params: PyTree, geometry: diffraction.Geometry, batch: Split, step: Step
-    ) -> tuple[Array, Array]:
+    def loss(self, params: PyTree, geometry: diffraction.Geometry, batch: Split, step: Step) -> tuple[Array, Array]:
         images = random_shift(step, batch.inputs, self.config.shift_pixels)
         return cross_entropy(self.config.logit_scale * self._scores(params, geometry, images), batch.targets)
 

@@ -38,12 +38,8 @@ class MicroringConfig(PowerTable, RingChip, Config):
     kernel_size: int = setting(3, "side of a kernel", at_least=1)
     keep_kernels: int = setting(4, "kernels left in all after pruning; 0 prunes none", at_least=0)
     prune_step: int = setting(10, "kernels removed at a time", at_least=1)
-    fine_tune_epochs: int = setting(
-        2, "epochs after each pruning step; the last gets three times epochs", at_least=1
-    )
-    bank_epochs: int = setting(
-        1, "closing epochs through the banks; 0 deploys the digital network", at_least=0
-    )
+    fine_tune_epochs: int = setting(2, "epochs after each pruning step; the last gets three times epochs", at_least=1)
+    bank_epochs: int = setting(1, "closing epochs through the banks; 0 deploys the digital network", at_least=0)
     shift_pixels: float = setting(0.0, "augment by moving training images up to this far", at_least=0)
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {
@@ -56,9 +52,7 @@ class MicroringConfig(PowerTable, RingChip, Config):
         if not self.kernels:
             raise OptisimError("kernels must list at least one layer")
         if self.keep_kernels and not len(self.kernels) <= self.keep_kernels <= sum(self.kernels):
-            raise OptisimError(
-                f"keep_kernels must be from {len(self.kernels)}, one to a layer, to {sum(self.kernels)}"
-            )
+            raise OptisimError(f"keep_kernels must be from {len(self.kernels)}, one to a layer, to {sum(self.kernels)}")
 
 
 class MicroringRecipe(Recipe[MicroringConfig]):
@@ -68,9 +62,7 @@ class MicroringRecipe(Recipe[MicroringConfig]):
         super().__init__(config, spec)
         height, width, _ = spec.image_shape
         if min(height, width) < 2 ** len(config.kernels):
-            raise OptisimError(
-                f"{height}×{width} images are too small to be halved by {len(config.kernels)} layers"
-            )
+            raise OptisimError(f"{height}×{width} images are too small to be halved by {len(config.kernels)} layers")
         maps = sum(count * height * width / 4**i for i, count in enumerate(config.kernels))
         require_memory(
             16 * maps * (max(config.batch_size, 500) + len(spec.class_names)),
@@ -83,9 +75,7 @@ class MicroringRecipe(Recipe[MicroringConfig]):
         """The parameters with each convolution's kernel as the banks give it. No input to them is negative."""
         realised, banks = dict(params), {}
         for name in (name for name in params if name.startswith("Conv")):
-            kernel, banks[name] = self.chip.realise(
-                jax.numpy.asarray(params[name]["kernel"]), layer_number((name,))
-            )
+            kernel, banks[name] = self.chip.realise(jax.numpy.asarray(params[name]["kernel"]), layer_number((name,)))
             realised[name] = params[name] | {"kernel": kernel}
         return realised, banks
 
@@ -106,18 +96,14 @@ class MicroringRecipe(Recipe[MicroringConfig]):
     ) -> PyTree:
         def loss(params: PyTree, tables: None, batch: Split, step: Step) -> tuple[Array, Array]:
             images = random_shift(step, batch.inputs, 0 if on_chip else self.config.shift_pixels)
-            return cross_entropy(
-                _logits(self.on_chip(params)[0] if on_chip else params, images), batch.targets
-            )
+            return cross_entropy(_logits(self.on_chip(params)[0] if on_chip else params, images), batch.targets)
 
         def validate(params: PyTree) -> dict[str, float]:
             scores = (self.scores if on_chip else self.digital_scores)(params, data.validation.inputs)
             return {"accuracy": accuracy(scores, data.validation.targets)}
 
         training = self.config.part(Training).replace(**changes)
-        return fit(
-            loss, params, data.train, training, validate=validate, checkpoints=checkpoints, stage=stage
-        )
+        return fit(loss, params, data.train, training, validate=validate, checkpoints=checkpoints, stage=stage)
 
     def pruning_stages(self, data: Dataset, checkpoints: Checkpoints) -> Iterator[tuple[PyTree, PyTree]]:
         """The digital network at each size, before and after its fine-tuning."""

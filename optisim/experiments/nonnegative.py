@@ -38,24 +38,18 @@ class NonNegativeConfig(PowerTable, Config):
     system = "nonnegative"
 
     architecture: Architecture = setting("mlp", "the kind of network")
-    activation: Activation = setting(
-        "sinusoidal", "sigmoid is the photonic one; relu gets a bound from the data"
-    )
+    activation: Activation = setting("sinusoidal", "sigmoid is the photonic one; relu gets a bound from the data")
     hidden: tuple[int, ...] = setting(
         (), "width of each hidden layer; by default 256, 16 48 or 128 by architecture", at_least=1
     )
     from_scratch: bool = setting(False, "convert before any training, and spend the epochs without signs")
     fine_tune_epochs: int = setting(2, "epochs without signs after conversion", at_least=0)
-    update: Literal["multiplicative", "clipped"] = setting(
-        "multiplicative", "how training without signs steps"
-    )
+    update: Literal["multiplicative", "clipped"] = setting("multiplicative", "how training without signs steps")
     outer_rate: float = setting(
         0.003, "η_out of the multiplicative update, or the rate of clipped SGD", above=0, below=1
     )
     inner_rate: float = setting(300.0, "η_in of the multiplicative update", above=0)
-    rebalance: bool = setting(
-        True, "let each bias follow its inverted weights; without it the update is the paper's"
-    )
+    rebalance: bool = setting(True, "let each bias follow its inverted weights; without it the update is the paper's")
     optics: Optics = setting("ideal", "what the network is tested on; balanced-rings is the signed version")
     extinction_db: float = setting(20.0, "attenuators: how dark they can go", above=0)
     attenuator_bits: int = setting(8, "attenuators: their resolution", at_least=1, at_most=24)
@@ -134,13 +128,10 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
         elif config.optics == "drop-rings":
             realised = on_drop_ports(layers, RingChip())
         return realised, {
-            name: params["full_scale"][name] + realised[name]["shift"] - layers[name]["shift"]
-            for name in layers
+            name: params["full_scale"][name] + realised[name]["shift"] - layers[name]["shift"] for name in layers
         }
 
-    def noisy_scores(
-        self, optics: tuple[PyTree, dict[str, Array]], images: np.ndarray, noise: float
-    ) -> np.ndarray:
+    def noisy_scores(self, optics: tuple[PyTree, dict[str, Array]], images: np.ndarray, noise: float) -> np.ndarray:
         layers, full_scale = optics
         options = {
             "noise": {name: noise * top for name, top in full_scale.items()},
@@ -161,8 +152,7 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
         _, layers, converted = convert(self.model, variables, sample)
         if not config.from_scratch:
             before, after = (
-                in_batches(f, data.test.inputs)
-                for f in (partial(signed, variables), partial(self._apply, layers))
+                in_batches(f, data.test.inputs) for f in (partial(signed, variables), partial(self._apply, layers))
             )
             metrics = {
                 "signed_accuracy": accuracy(before, data.test.targets),
@@ -177,8 +167,7 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
             for scale in ("full_scale", "signed_full_scale")
         }
         described = {
-            name: layer._replace(calibrated=converted[name].calibrated)._asdict()
-            for name, layer in report.items()
+            name: layer._replace(calibrated=converted[name].calibrated)._asdict() for name, layer in report.items()
         }
         return params, metrics | {
             "layers": described,
@@ -198,9 +187,7 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
 
         return fit(loss, params, data.train, training, validate=validate, **options)
 
-    def _train_without_signs(
-        self, layers: PyTree, data: Dataset, epochs: int, checkpoints: Checkpoints
-    ) -> PyTree:
+    def _train_without_signs(self, layers: PyTree, data: Dataset, epochs: int, checkpoints: Checkpoints) -> PyTree:
         """Plainly, a step in W⁻ also moves the response by α times its sum, which swamps the signal.
 
         With `rebalance` the trained bias is the signed one, as two non-negative parts, and b′ and c follow from it.
@@ -252,9 +239,7 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
     def device_metrics(self, params: PyTree) -> Metrics:
         """Two rails double the weights and modulators. An attenuator is given a tuned ring's power."""
         optics = self.config.optics
-        sizes = [
-            (layer["direct"][..., 0].size, layer["direct"].shape[-1]) for layer in params["layers"].values()
-        ]
+        sizes = [(layer["direct"][..., 0].size, layer["direct"].shape[-1]) for layer in params["layers"].values()]
         rails = 1 if optics == "balanced-rings" else 2
         counts = Counter(device_counts(RingChip(), [(rails * inputs, neurons) for inputs, neurons in sizes]))
         if optics in ("ideal", "attenuators"):
@@ -267,21 +252,15 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
         parts = (test.inputs[i : i + CALIBRATION_IMAGES] for i in range(0, test.size, CALIBRATION_IMAGES))
         # Only an unbounded activation can overrun its α.
         reports = [
-            measure(self.network, params["layers"], part)[1]
-            for part in parts
-            if self.config.activation == "relu"
+            measure(self.network, params["layers"], part)[1] for part in parts if self.config.activation == "relu"
         ]
         clipped = sum(layer.clipped for report in reports for layer in report.values())
-        return (
-            super().evaluate(params, test, scores) | {"clipped_inputs": clipped} | self.device_metrics(params)
-        )
+        return super().evaluate(params, test, scores) | {"clipped_inputs": clipped} | self.device_metrics(params)
 
     def figures(self, params: PyTree, data: Dataset) -> dict[str, Figure]:
         figure, axes = panels(2 * len(params["layers"]), 2)
         rails = [
-            (name, rail, layer[rail])
-            for name, layer in params["layers"].items()
-            for rail in ("direct", "inverted")
+            (name, rail, layer[rail]) for name, layer in params["layers"].items() for rail in ("direct", "inverted")
         ]
         for ax, (name, rail, weights) in zip(axes, rails, strict=True):
             matrix = weights.reshape(-1, weights.shape[-1])
@@ -299,8 +278,4 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
         return {"weights": figure}
 
     def design(self, params: PyTree) -> dict[str, np.ndarray]:
-        return {
-            f"{name}_{part}": value
-            for name, layer in params["layers"].items()
-            for part, value in layer.items()
-        }
+        return {f"{name}_{part}": value for name, layer in params["layers"].items() for part, value in layer.items()}

@@ -1,5 +1,6 @@
 """A classifier of percolation neurons, trained by pivotal cells and tested on bit streams."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -63,7 +64,7 @@ class PercolationRecipe(Recipe[PercolationConfig]):
         grid, classes = (config.grid_rows, config.grid_columns), len(spec.class_names)
         self.neurons = sum(config.hidden) + classes * config.voters
         self.cells = self.neurons * grid[0] * grid[1]
-        wiring = self.neurons * max(np.prod(spec.image_shape), *config.hidden, 1)
+        wiring = self.neurons * max([math.prod(spec.image_shape), *config.hidden])
         require_memory(
             32.0 * (self.cells * max(config.batch_size, word_count(config.bits)) + wiring),
             "this network",
@@ -122,9 +123,7 @@ class PercolationRecipe(Recipe[PercolationConfig]):
     def figures(self, params: PyTree, data: Dataset) -> dict[str, Figure]:
         weight, wiring = params["params"]["layer_0"]["weight"], params["wiring"]["layer_0"]["input"]
         heard = data.test.inputs[0].ravel()[wiring[:8]]
-        lit = np.random.default_rng(0).random(heard.shape) < heard * weight[:8] + (1 - heard) * (
-            1 - weight[:8]
-        )
+        lit = np.random.default_rng(0).random(heard.shape) < heard * weight[:8] + (1 - heard) * (1 - weight[:8])
         return {"weights": pictures.weights(weight), "grids": pictures.grids(lit, self.config.connectivity)}
 
     def design(self, params: PyTree) -> dict[str, np.ndarray]:

@@ -17,9 +17,7 @@ class PowerTable(Settings):
     ring_mw: float = setting(19.5, "power of a tuned ring (the paper's)", at_least=0)
     detector_mw: float = setting(2.8, "power of a bank's detector (the paper's)", at_least=0)
     amplifier_mw: float = setting(24.0, "power of a bank's amplifier (the paper's)", at_least=0)
-    laser_mw: float = setting(
-        100.0, "power of a laser, one to a wavelength and layer (illustrative)", at_least=0
-    )
+    laser_mw: float = setting(100.0, "power of a laser, one to a wavelength and layer (illustrative)", at_least=0)
     modulator_mw: float = setting(20.0, "power of a modulator, one to an input (illustrative)", at_least=0)
     dac_mw: float = setting(25.0, "power of a modulator's converter (illustrative)", at_least=0)
     adc_mw: float = setting(75.0, "power of a neuron's converter (illustrative)", at_least=0)

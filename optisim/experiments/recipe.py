@@ -66,9 +66,7 @@ class Recipe(ABC, Generic[C]):
 
     @classmethod
     def load_data(cls, config: C) -> Dataset:
-        return load_dataset(
-            config.data, validation_fraction=config.validation_fraction, image_side=config.image_side
-        )
+        return load_dataset(config.data, validation_fraction=config.validation_fraction, image_side=config.image_side)
 
     def load_test_split(self, source: str | Path, fingerprint: str) -> Split:
         return load_test_split(source, self.spec, fingerprint)
@@ -78,7 +76,7 @@ class Recipe(ABC, Generic[C]):
         """What the columns of `scores` stand for."""
         return self.spec.class_names
 
-    def prepare(self, params: PyTree = None) -> None:  # noqa: B027
+    def prepare(self, params: PyTree = None) -> None:
         """Read what the configuration only points to: from files before training, from `params` after it."""
 
     def connect(self, hardware: Hardware | str | None) -> None:

@@ -84,13 +84,9 @@ class Camera:
         try:
             frames = np.array(self.hardware.capture(inputs.copy(), controls.copy()), np.float32)
         except Exception as error:
-            raise OptisimError(
-                f"the hardware's capture raised {type(error).__name__}: {error}{kept}"
-            ) from error
+            raise OptisimError(f"the hardware's capture raised {type(error).__name__}: {error}{kept}") from error
         if frames.shape != (expected := (len(inputs), *self.hardware.output_shape)):
-            raise OptisimError(
-                f"the hardware's capture returned shape {frames.shape} instead of {expected}{kept}"
-            )
+            raise OptisimError(f"the hardware's capture returned shape {frames.shape} instead of {expected}{kept}")
         if not np.isfinite(frames).all():
             raise OptisimError(f"the hardware's capture returned NaN or infinite values{kept}")
         if check:

@@ -68,9 +68,7 @@ class LightFieldRig(SimulatedRig):
             turn, shift = self._pose(rng)
             jitter = spread(0.1 * bench.pitch_um, neuron_um.shape)
             faults["neurons"] = plan_loose(bench, turn.apply(neuron_um - centre) + centre + shift + jitter)  # type: ignore[assignment]
-        self.faults = {
-            name: value if name == "neurons" else jnp.asarray(value) for name, value in faults.items()
-        }
+        self.faults = {name: value if name == "neurons" else jnp.asarray(value) for name, value in faults.items()}
 
     def _pose(self, rng: np.random.Generator) -> tuple[Rotation, np.ndarray]:
         """A tilt, a turn about the axis, and a shift of `severity` cells sideways with an axial error."""
@@ -91,10 +89,7 @@ class LightFieldRig(SimulatedRig):
 
     def expected(self, faults: PyTree, inputs: Array, controls: Array) -> Array:
         drive = jnp.clip(in_steps(controls, 8) + faults["cell_offset"], 1e-4, 1) ** faults["cell_gamma"]
-        cells = (
-            faults["cell_gain"]
-            * jnp.sin(jnp.pi / 2 * jnp.where(faults["dead"], faults["stuck_at"], drive)) ** 2
-        )
+        cells = faults["cell_gain"] * jnp.sin(jnp.pi / 2 * jnp.where(faults["dead"], faults["stuck_at"], drive)) ** 2
         shown = faults["source_gain"] * (in_steps(inputs, 8) + 1e-4) ** faults["source_gamma"]
 
         def shine(colour: int, shown: Array, cells: Array) -> Array:

@@ -48,9 +48,7 @@ def in_steps(value: Array, bits: int) -> Array:
     return rounded(value, 1 / (2**bits - 1))
 
 
-def sensed(
-    rng: np.random.Generator, light: np.ndarray, full_well: float, read_noise: float, bits: int
-) -> np.ndarray:
+def sensed(rng: np.random.Generator, light: np.ndarray, full_well: float, read_noise: float, bits: int) -> np.ndarray:
     """Light in [0, 1] after shot noise and read noise (in electrons), saturation and digitising."""
     spread = np.sqrt(np.maximum(light, 0) * full_well + read_noise**2) / full_well
     noisy = light + spread * rng.standard_normal(light.shape, np.float32)

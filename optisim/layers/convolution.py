@@ -26,7 +26,7 @@ _tall_product.defvjp(lambda *inputs: (_tall_product(*inputs), inputs), _tall_pro
 def convolve(x: Array, kernel: Array, strides: Any, padding: Any, **options: Any) -> Array:
     """`lax.conv_general_dilated` for Flax's layout, to give to `nn.Conv`."""
     options["precision"] = jax.lax.Precision.HIGHEST
-    plain = partial(jax.lax.conv_general_dilated, window_strides=strides, padding=padding, **options)
+    plain: Any = partial(jax.lax.conv_general_dilated, window_strides=strides, padding=padding, **options)
     if options.pop("feature_group_count", 1) > 1:
         return plain(x, kernel)
 
@@ -50,9 +50,7 @@ def _larger(a: Array, b: Array) -> Array:
 def pooled(maps: Float[Array, "batch height width channels"]) -> Float[Array, "batch _ _ channels"]:
     """`nn.max_pool` by 2."""
     batch, height, width, channels = maps.shape
-    blocks = maps[:, : height // 2 * 2, : width // 2 * 2].reshape(
-        batch, height // 2, 2, width // 2, 2, channels
-    )
+    blocks = maps[:, : height // 2 * 2, : width // 2 * 2].reshape(batch, height // 2, 2, width // 2, 2, channels)
     rows = _larger(blocks[:, :, 0], blocks[:, :, 1])
     return _larger(rows[:, :, :, 0], rows[:, :, :, 1])
 
@@ -62,9 +60,7 @@ def convolve_and_pool(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
     size, (batch, height, width, _channels) = len(kernel), x.shape
     padded = jnp.pad(x, [(0, 0), *[((size - 1) // 2, size // 2)] * 2, (0, 0)])
     windows = [
-        padded[:, i : i + height - 1 : 2, j : j + width - 1 : 2]
-        for i in range(size + 1)
-        for j in range(size + 1)
+        padded[:, i : i + height - 1 : 2, j : j + width - 1 : 2] for i in range(size + 1) for j in range(size + 1)
     ]
     patches = jnp.concatenate(windows, axis=-1).reshape(batch * (height // 2) * (width // 2), -1)
     moved = (jnp.pad(kernel, ((i, 1 - i), (j, 1 - j), (0, 0), (0, 0))) for i in (0, 1) for j in (0, 1))

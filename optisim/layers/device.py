@@ -37,9 +37,7 @@ class LinearDevice:
 def weighted_sums(device: Device, inputs: Array, controls: Array, weights: Array) -> Array:
     """`frames @ weights`, for weights of shape (*frame, sums). Linear optics never form the frames."""
     if not isinstance(device, LinearDevice):
-        return matmul(
-            device(inputs, controls).reshape(len(inputs), -1), weights.reshape(-1, weights.shape[-1])
-        )
+        return matmul(device(inputs, controls).reshape(len(inputs), -1), weights.reshape(-1, weights.shape[-1]))
 
     def shine(colour: int, images: Array, controls: Array, weights: Array) -> Array:
         folded = matmul(device.transfer(controls), weights.reshape(len(weights), -1).T)

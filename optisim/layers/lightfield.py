@@ -21,7 +21,7 @@ class Relay(nn.Module):
     def __call__(self, frames: Array, measure: bool) -> Array:
         normalise = nn.BatchNorm(
             use_running_average=not measure,
-            axis=tuple(range(1, frames.ndim)),
+            axis=tuple(range(1, frames.ndim)),  # type: ignore[arg-type]
             momentum=0.0,  # the statistics are those of the last batch that was measured
             epsilon=1e-10,
             use_fast_variance=False,
@@ -72,8 +72,8 @@ class LightFieldNetwork(nn.Module):
         inputs, controls, gain = self.input_gain[-1] * shown, self.controls[-1], self.output_gain[-1]
         if not self.classes:
             frames = device(inputs, controls)
-            depth = (gain * frames).reshape(*frames.shape[:3], -1).sum(axis=-1)
-            return jnp.exp(self.log_amplification) * depth, frames.mean()
+            depth = jnp.exp(self.log_amplification) * gain * frames
+            return depth.reshape(*frames.shape[:3], -1).sum(axis=-1), frames.mean()
 
         layout = jax.nn.one_hot(self.layout.argmax(axis=-1), self.classes)
         if softness is not None:
@@ -82,9 +82,7 @@ class LightFieldNetwork(nn.Module):
             layout = jnp.where(softness > 0.2, soft, straight_through(soft, layout))
         layout = layout.reshape(*self.frame_shape[:2], *(1,) * (gain.ndim - 2), self.classes)
         everywhere = jnp.full((*gain.shape, 1), 1 / gain.size)
-        sums = weighted_sums(
-            device, inputs, controls, jnp.concatenate([gain[..., None] * layout, everywhere], axis=-1)
-        )
+        sums = weighted_sums(device, inputs, controls, jnp.concatenate([gain[..., None] * layout, everywhere], axis=-1))
         return safe_ratio(sums[:, :-1], sums[:, :-1].mean(axis=1, keepdims=True)), sums[:, -1].mean()
 
 

@@ -30,12 +30,10 @@ def layer_number(path: tuple[str, ...]) -> int:
 
 def _warn_unreached(name: str, count: Array) -> None:
     if count.any():
-        warnings.warn(
-            f"{name}: calibration did not reach {count.max()} weights", RuntimeWarning, stacklevel=1
-        )
+        warnings.warn(f"{name}: calibration did not reach {count.max()} weights", RuntimeWarning, stacklevel=1)
 
 
-def _use_banks(layer: nn.Module, chip: RingChip) -> None:
+def _use_banks(layer: Any, chip: RingChip) -> None:
     attribute, product = next(entry for kind, entry in _PRODUCTS.items() if isinstance(layer, kind))
 
     def on_banks(inputs: Array, kernel: Array, *geometry: Any, **options: Any) -> Array:
@@ -46,9 +44,7 @@ def _use_banks(layer: nn.Module, chip: RingChip) -> None:
             else True
         )
         if not recorded and chip.programming == "joint":
-            jax.debug.callback(
-                partial(_warn_unreached, "/".join(layer.path) or "layer"), programmed.unreached
-            )
+            jax.debug.callback(partial(_warn_unreached, "/".join(layer.path) or "layer"), programmed.unreached)
         options["precision"] = jax.lax.Precision.HIGHEST
         positive = jnp.where(inputs >= 0, inputs, 0)
         result = product(positive, weights, *geometry, **options)
@@ -99,10 +95,7 @@ class OnBanks(NamedTuple):
     def calibration(self, variables: PyTree, *args: Any, **kwargs: Any) -> dict[str, Programmed]:
         """Heater powers, weights and misses, by layer. The arguments are an example call of the model."""
         recorded = jax.jit(lambda: self.apply(variables, *args, mutable="calibration", **kwargs)[1])()
-        return {
-            "/".join(path[:-1]): banks
-            for path, banks in flatten_dict(recorded.get("calibration", {})).items()
-        }
+        return {"/".join(path[:-1]): banks for path, banks in flatten_dict(recorded.get("calibration", {})).items()}
 
 
 def convert(

@@ -36,14 +36,10 @@ def run_with(response: Response, model: nn.Module, inputs: Any, call_options: Ma
 
     def intercept(call: Callable, args: Any, kwargs: Any, context: Any) -> Any:
         layer, given = context.module, [*args, *kwargs.values()]
-        if context.method_name != "__call__" or isinstance(
-            getattr(layer, "conv_general_dilated", None), _TwoRails
-        ):
+        if context.method_name != "__call__" or isinstance(getattr(layer, "conv_general_dilated", None), _TwoRails):
             return call(*args, **kwargs)
         if isinstance(layer, nn.SimpleCell):
-            state = layer.activation_fn(
-                response(layer_name(layer), layer, jnp.concatenate(given[1::-1], axis=-1))
-            )
+            state = layer.activation_fn(response(layer_name(layer), layer, jnp.concatenate(given[1::-1], axis=-1)))
             return state.astype(given[0].dtype), state
         if isinstance(layer, LINEAR_LAYERS):
             return response(layer_name(layer), layer, given[0])
@@ -65,10 +61,7 @@ class _TwoRails:
     ) -> Array:
         spread = [(size - 1) * step + 1 for size, step in zip(x.shape[1:-1], lhs_dilation, strict=True)]
         if isinstance(padding, str):
-            window = [
-                (size - 1) * step + 1
-                for size, step in zip(direct.shape, options["rhs_dilation"], strict=False)
-            ]
+            window = [(size - 1) * step + 1 for size, step in zip(direct.shape, options["rhs_dilation"], strict=False)]
             padding = jax.lax.padtype_to_pads(spread, window, strides, padding)
         edges = [(*pad, step - 1) for pad, step in zip(padding, lhs_dilation, strict=True)]
         x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
@@ -82,18 +75,14 @@ def detector_reading(layer: Any, weights: Mapping[str, Array], x: Array) -> Arra
     """z′ for inputs in [0, α]."""
     if isinstance(layer, nn.Conv):
         product = _TwoRails(weights["inverted"], weights["ceiling"].max())
-        rails = layer.clone(parent=None, use_bias=False, mask=None, dtype=None, conv_general_dilated=product)
+        rails: Any = layer.clone(parent=None, use_bias=False, mask=None, dtype=None, conv_general_dilated=product)
         return rails.apply({"params": {"kernel": weights["direct"]}}, x) + weights["bias"]
-    return (
-        matmul(x, weights["direct"]) + matmul(weights["ceiling"] - x, weights["inverted"]) + weights["bias"]
-    )
+    return matmul(x, weights["direct"]) + matmul(weights["ceiling"] - x, weights["inverted"]) + weights["bias"]
 
 
 def _warn_clipped(name: str, count: Array) -> None:
     if count > 0:
-        warnings.warn(
-            f"{name}: {count} inputs lay outside 0 to α and were clipped", RuntimeWarning, stacklevel=1
-        )
+        warnings.warn(f"{name}: {count} inputs lay outside 0 to α and were clipped", RuntimeWarning, stacklevel=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,16 +112,12 @@ class NonNegativeNetwork:
             light = jnp.clip(x, 0, weights["ceiling"])
             if warn:
                 count = jnp.count_nonzero(light != x)
-                jax.lax.cond(
-                    count > 0, lambda: jax.debug.callback(partial(_warn_clipped, name), count), lambda: None
-                )
+                jax.lax.cond(count > 0, lambda: jax.debug.callback(partial(_warn_clipped, name), count), lambda: None)
             reading = detector_reading(layer, weights, light)
             if noise is not None:
                 assert key is not None, "noise needs a key"
                 # Folding in the reading gives each step of a recurrent layer noise of its own.
-                salt = jax.lax.bitcast_convert_type(
-                    jax.lax.stop_gradient(reading).sum(dtype=jnp.float32), jnp.uint32
-                )
+                salt = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(reading).sum(dtype=jnp.float32), jnp.uint32)
                 own = jax.random.fold_in(key, salt ^ jnp.uint32(zlib.crc32(name.encode())))
                 reading += noise[name] * jax.random.normal(own, reading.shape)
             if watch:

@@ -33,9 +33,7 @@ def _on_both_rails(params: PyTree, floor: float, transmit: Callable[[str, Array]
 def on_attenuators(params: PyTree, extinction_db: float, bits: int) -> PyTree:
     """An array of attenuators with 2^bits even steps between their darkest and their clearest."""
     floor = 10 ** (-extinction_db / 10)
-    return _on_both_rails(
-        params, floor, lambda _, wanted: floor + rounded(wanted - floor, (1 - floor) / (2**bits - 1))
-    )
+    return _on_both_rails(params, floor, lambda _, wanted: floor + rounded(wanted - floor, (1 - floor) / (2**bits - 1)))
 
 
 def on_drop_ports(params: PyTree, chip: RingChip) -> PyTree:
@@ -43,9 +41,7 @@ def on_drop_ports(params: PyTree, chip: RingChip) -> PyTree:
 
     def transmit(name: str, wanted: Array) -> Array:
         target = chip.to_banks(chip.weight_range * wanted, fill=DROP_FLOOR)
-        programmed = chip.program(
-            target, chip.scatter_rad(len(target), layer_number((name,))), balanced=False
-        )
+        programmed = chip.program(target, chip.scatter_rad(len(target), layer_number((name,))), balanced=False)
         return chip.from_banks(_reached(name, programmed), wanted.shape) / chip.weight_range
 
     return _on_both_rails(params, DROP_FLOOR / chip.weight_range, transmit)
@@ -65,8 +61,6 @@ def on_balanced_banks(params: PyTree, chip: RingChip) -> PyTree:
 
 def _reached(name: str, programmed: Programmed) -> Array:
     if programmed.unreached:
-        message = (
-            f"{name}: calibration did not reach {programmed.unreached} of {programmed.miss.size} weights"
-        )
+        message = f"{name}: calibration did not reach {programmed.unreached} of {programmed.miss.size} weights"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return programmed.weights

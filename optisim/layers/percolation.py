@@ -37,9 +37,7 @@ class PercolationLayer(nn.Module):
             return jax.vmap(lambda key: jnp.resize(jax.random.permutation(key, count), self.grid))(keys)
 
         def near_threshold(key: Array, shape: tuple[int, ...]) -> Array:
-            return (
-                1 - THRESHOLDS[self.connectivity] + jax.random.uniform(key, shape, minval=-0.25, maxval=0.25)
-            )
+            return 1 - THRESHOLDS[self.connectivity] + jax.random.uniform(key, shape, minval=-0.25, maxval=0.25)
 
         wiring = self.variable("wiring", "input", wire).value
         weight = self.param("weight", near_threshold, (self.neurons, *self.grid))
@@ -48,9 +46,7 @@ class PercolationLayer(nn.Module):
                 Stream(inputs.words[:, wiring], inputs.bits),
                 bitstreams.encode(key, weight, inputs.bits),
             )
-            return digital_neuron(
-                bitstreams.multiply(heard, weights, bipolar=True), connectivity=self.connectivity
-            )
+            return digital_neuron(bitstreams.multiply(heard, weights, bipolar=True), connectivity=self.connectivity)
         heard_p = inputs[:, wiring]
         return firing_probability(
             key, heard_p * weight + (1 - heard_p) * (1 - weight), bits=bits, connectivity=self.connectivity
@@ -67,9 +63,7 @@ class PercolationClassifier(nn.Module):
     connectivity: int = 8
 
     @nn.compact
-    def __call__(
-        self, key: PRNGKeyArray, images: Array, bits: int, *, streams: bool
-    ) -> Float[Array, "batch classes"]:
+    def __call__(self, key: PRNGKeyArray, images: Array, bits: int, *, streams: bool) -> Float[Array, "batch classes"]:
         """With `streams`, the pixels become bit streams once, and only bits pass from there to the counters.
 
         Every image then meets the same random numbers, so its class does not depend on its place in the batch.

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from optisim.errors import OptisimError
 from optisim.physics import microring
@@ -49,9 +49,7 @@ class RingChip(Settings):
         0.03, "share of a heater's effect on its neighbour; it falls geometrically", at_least=0, below=1
     )
     tuning_bits: int = setting(16, "resolution of the heater drivers", at_least=1, at_most=24)
-    scatter_um: float = setting(
-        2e-4, "standard deviation of the resonances as made; calibration sees it", at_least=0
-    )
+    scatter_um: float = setting(2e-4, "standard deviation of the resonances as made; calibration sees it", at_least=0)
     drift_k: float = setting(0.0, "change of temperature since calibration")
     drift_um_per_k: float = setting(8e-5, "red shift of the resonances with temperature")
     chip_seed: int = setting(0, "draws the scatter", at_least=0)
@@ -73,18 +71,16 @@ class RingChip(Settings):
 
     @property
     def alpha(self) -> float:
-        return float(microring.field_transmission(2 * math.pi * self.radius_um, self.loss_db_cm))  # type: ignore[arg-type]
+        return float(microring.field_transmission(2 * math.pi * self.radius_um, self.loss_db_cm))
 
     @property
     def finesse(self) -> float:
-        return float(microring.finesse(self.coupling, self.coupling, self.alpha))  # type: ignore[arg-type]
+        return float(microring.finesse(self.coupling, self.coupling, self.alpha))
 
     @property
     def free_spectral_range_um(self) -> float:
         guide = microring.Waveguide()
-        return float(
-            microring.free_spectral_range_um(guide.center_wavelength_um, self.radius_um, guide.n_group)
-        )  # type: ignore[arg-type]
+        return float(microring.free_spectral_range_um(guide.center_wavelength_um, self.radius_um, guide.n_group))
 
     @property
     def channel_um(self) -> np.ndarray:
@@ -105,11 +101,11 @@ class RingChip(Settings):
 
     def bank(self, wavelength_um: np.ndarray | None = None) -> microring.Bank:
         coupling, bus = np.full(self.rings, self.coupling), np.full(self.rings - 1, self.bus_um)
-        losses = {"ring_loss_db_cm": self.loss_db_cm, "bus_loss_db_cm": self.loss_db_cm}
+        losses: dict[str, Any] = {"ring_loss_db_cm": self.loss_db_cm, "bus_loss_db_cm": self.loss_db_cm}
         wavelength_um = self.channel_um if wavelength_um is None else wavelength_um
-        return microring.plan_bank(wavelength_um, self.radii_um, coupling, coupling, bus, bus, **losses)  # type: ignore[arg-type]
+        return microring.plan_bank(wavelength_um, self.radii_um, coupling, coupling, bus, bus, **losses)
 
-    def shift_rad(self, shift_um: ArrayLike) -> ArrayLike:
+    def shift_rad(self, shift_um: float) -> float:
         return 2 * np.pi * shift_um / self.free_spectral_range_um
 
     def scatter_rad(self, banks: int, layer: int = 0) -> Float[Array, "banks rings"]:
@@ -123,15 +119,11 @@ class RingChip(Settings):
     def weights_at(self, heater_mw: Array, scatter_rad: Array, *, balanced: bool = True) -> Array:
         """What banks give for these heater powers, differentiably, with the drivers' steps and the drift."""
         stepped = rounded(heater_mw, 2 * self.heater_bias_mw / (2**self.tuning_bits - 1))
-        detuning = self.detuning_rad(stepped, scatter_rad) + self.shift_rad(
-            self.drift_k * self.drift_um_per_k
-        )
+        detuning = self.detuning_rad(stepped, scatter_rad) + self.shift_rad(self.drift_k * self.drift_um_per_k)
         return microring.bank_weights(self.bank(), detuning, balanced=balanced)
 
     @partial(jax.jit, static_argnames=("self", "balanced"))
-    def program(
-        self, target: Float[Array, "banks rings"], scatter_rad: Array, *, balanced: bool = True
-    ) -> Programmed:
+    def program(self, target: Float[Array, "banks rings"], scatter_rad: Array, *, balanced: bool = True) -> Programmed:
         """Heater powers for target weights. Whatever is out of reach shows in `miss` and `unreached`."""
         bank, ring = self.bank(), (self.coupling, self.coupling, self.alpha)
         target = jax.lax.stop_gradient(jnp.asarray(target, float))
@@ -170,16 +162,12 @@ class RingChip(Settings):
         """A neuron with more inputs than a bank has rings is split over several, whose outputs are added."""
         return -(-inputs // self.rings)
 
-    def to_banks(
-        self, kernel: Float[Array, "*inputs outputs"], fill: float = 0.0
-    ) -> Float[Array, "banks rings"]:
+    def to_banks(self, kernel: Float[Array, "*inputs outputs"], fill: float = 0.0) -> Float[Array, "banks rings"]:
         by_neuron = kernel.reshape(-1, kernel.shape[-1]).T
         padding = -by_neuron.shape[1] % self.rings
         return jnp.pad(by_neuron, ((0, 0), (0, padding)), constant_values=fill).reshape(-1, self.rings)
 
-    def from_banks(
-        self, banks: Float[Array, "banks rings"], shape: tuple[int, ...]
-    ) -> Float[Array, "*inputs outputs"]:
+    def from_banks(self, banks: Float[Array, "banks rings"], shape: tuple[int, ...]) -> Float[Array, "*inputs outputs"]:
         return banks.reshape(shape[-1], -1)[:, : math.prod(shape[:-1])].T.reshape(shape)
 
     def targets(self, kernel: Array) -> tuple[Float[Array, "banks rings"], Float[Array, "banks 1"]]:

@@ -44,13 +44,9 @@ class FunctionalTraining(Training):
     settings_per_epoch: int = setting(16, "hardware: dithered settings captured for each layer", at_least=1)
     frames_per_setting: int = setting(64, "hardware: inputs captured at each setting", at_least=2)
     validation_frames: int = setting(120, "hardware: validation images captured each epoch", at_least=2)
-    dither: float = setting(
-        0.1, "hardware: spread of the probing controls; three times this at first", above=0
-    )
+    dither: float = setting(0.1, "hardware: spread of the probing controls; three times this at first", above=0)
     surrogate_steps: int = setting(96, "hardware: z-steps in an epoch", at_least=1)
-    keep_light: float = setting(
-        0.25, "training is penalised below this share of its first light level", at_least=0
-    )
+    keep_light: float = setting(0.25, "training is penalised below this share of its first light level", at_least=0)
     control_steps: int = setting(128, "hardware: p-steps in an epoch", at_least=1)
 
     def capture_budget(self, layers: int) -> int:
@@ -113,9 +109,7 @@ class NoisyDevice:
         frames = self.surrogate(inputs, controls)
         self.levels.append(frames.mean())
         # Uniform noise of unit variance is far cheaper to draw than Gaussian, and the sums cannot tell.
-        words = jax.random.bits(
-            jax.random.fold_in(self.key, len(self.levels)), (-(-frames.size // 4),), jnp.uint32
-        )
+        words = jax.random.bits(jax.random.fold_in(self.key, len(self.levels)), (-(-frames.size // 4),), jnp.uint32)
         noise = jax.lax.bitcast_convert_type(words, jnp.int8).ravel()[: frames.size].reshape(frames.shape)
         return frames + self.noise * jnp.sqrt(jnp.abs(frames) + 1e-4) * (noise + 0.5) / 73.9
 
@@ -123,9 +117,7 @@ class NoisyDevice:
 class FunctionalLearner:
     """The alternating z- and p-steps, for any network and surrogate."""
 
-    def __init__(
-        self, network: Network, surrogate: Surrogate, camera: Camera, training: FunctionalTraining
-    ) -> None:
+    def __init__(self, network: Network, surrogate: Surrogate, camera: Camera, training: FunctionalTraining) -> None:
         self.network, self.surrogate, self.camera, self.training = network, surrogate, camera, training
         z_steps = (WARM_UP_EPOCHS + training.epochs) * training.surrogate_steps
         self.z_steps = Optimisation(
@@ -133,9 +125,7 @@ class FunctionalLearner:
         )
         p_steps, cosine = training.epochs * training.control_steps, training.schedule == "cosine"
         p_loss = self.through_surrogate(network.loss)
-        self.p_steps = Optimisation(
-            p_loss, network.optimiser(training.learning_rate), p_steps, cosine, network.project
-        )
+        self.p_steps = Optimisation(p_loss, network.optimiser(training.learning_rate), p_steps, cosine, network.project)
         self.predict = jax.jit(surrogate)
 
     def through_surrogate(self, loss: Callable[[PyTree, Device, Split, Step], tuple[Array, Array]]) -> Loss:
@@ -172,9 +162,7 @@ class FunctionalLearner:
             captures.append(self.camera.capture(f"probe-{epoch:03d}-{i:03d}", inputs, dithered))
         return captures
 
-    def _fit_surrogate(
-        self, state: State, tables: PyTree, replay: list[Capture], epoch: int
-    ) -> tuple[State, float]:
+    def _fit_surrogate(self, state: State, tables: PyTree, replay: list[Capture], epoch: int) -> tuple[State, float]:
         rng = np.random.default_rng([self.training.seed, epoch, 1])
         # Recent settings are drawn more often, since they lie nearer the present controls.
         order = (len(replay) * np.sqrt(rng.random((self.training.surrogate_steps, 1)))).astype(np.int32)
@@ -189,9 +177,7 @@ class FunctionalLearner:
         level = np.mean([np.abs(capture.frames).mean() for capture in recent])
         return Fitted(z, tables, jnp.asarray(1.25 * np.abs(residual).mean() / np.sqrt(level), float), floor)
 
-    def train(
-        self, params: PyTree, nominal: Device, data: Dataset, checkpoints: Checkpoints
-    ) -> tuple[PyTree, Fitted]:
+    def train(self, params: PyTree, nominal: Device, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Fitted]:
         """`nominal` is the ideal device; it only supplies typical inputs for the deeper layers' first probes."""
         training, camera, key = self.training, self.camera, jax.random.key(self.training.seed)
 
@@ -205,9 +191,7 @@ class FunctionalLearner:
         replay = [capture for epoch in range(WARM_UP_EPOCHS) for capture in self._probe(epoch, layers)]
         per_epoch = len(replay) // WARM_UP_EPOCHS
         z, tables = self.surrogate.start(key, camera, replay)
-        gain = np.mean([c.frames.mean() for c in replay[:8]]) / np.mean(
-            [nominal(*c[:2]).mean() for c in replay[:8]]
-        )
+        gain = np.mean([c.frames.mean() for c in replay[:8]]) / np.mean([nominal(*c[:2]).mean() for c in replay[:8]])
         floor = training.keep_light * gain * jnp.stack([layer.frames.mean() for layer in layers])
         (z_state, p_state), history = checkpoints.restore(
             "functional", (self.z_steps.start(z), self.p_steps.start(params))
@@ -220,15 +204,11 @@ class FunctionalLearner:
         fitted = self._fitted(z_state.params, tables, replay[-len(layers) :], floor)
         examples = jax.device_put(data.train)
 
-        with progress_bar(
-            "functional", self.p_steps.total_steps, len(history) * training.control_steps
-        ) as advance:
+        with progress_bar("functional", self.p_steps.total_steps, len(history) * training.control_steps) as advance:
             for epoch in range(WARM_UP_EPOCHS + len(history), WARM_UP_EPOCHS + training.epochs):
                 replay += self._probe(
                     epoch,
-                    traced(
-                        self.network, p_state.params, partial(self.predict, fitted.z, tables), typical(epoch)
-                    ),
+                    traced(self.network, p_state.params, partial(self.predict, fitted.z, tables), typical(epoch)),
                 )
                 z_state, error = self._fit_surrogate(z_state, tables, replay, epoch)
                 fitted = self._fitted(z_state.params, tables, replay[-len(layers) :], floor)
@@ -240,18 +220,14 @@ class FunctionalLearner:
                     p_state = p_state._replace(rate_scale=p_state.rate_scale / 2)
                 entry = {"loss": loss, "train_accuracy": accuracy, "fit_error": error}
                 device = camera.device(f"validation-{epoch:03d}")
-                entry |= validate_on(
-                    device, self.network, p_state.params, data.validation, training.validation_frames
-                )
+                entry |= validate_on(device, self.network, p_state.params, data.validation, training.validation_frames)
                 history = [*history, entry | {"captures": camera.frames_taken()}]
                 checkpoints.save("functional", (z_state, p_state), history)
                 report_epoch("functional", history, training.epochs)
         return p_state.params, fitted
 
 
-def validate_on(
-    device: Device, network: Network, params: PyTree, validation: Split, frames: int
-) -> dict[str, float]:
+def validate_on(device: Device, network: Network, params: PyTree, validation: Split, frames: int) -> dict[str, float]:
     """Measure the network on the same few validation images each time, since each costs a capture."""
     sample = validation.take(np.random.default_rng(0).permutation(validation.size)[:frames])
     outputs = np.asarray(network.outputs(params, device, sample.inputs))

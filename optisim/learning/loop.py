@@ -151,9 +151,7 @@ def fit(
     size = len(jax.tree.leaves(data)[0])
     steps = size // min(training.batch_size, size)
     optimiser = optimiser or optax.adam(training.learning_rate)
-    optimisation = Optimisation(
-        loss, optimiser, steps * training.epochs, training.schedule == "cosine", project
-    )
+    optimisation = Optimisation(loss, optimiser, steps * training.epochs, training.schedule == "cosine", project)
     checkpoints = checkpoints or Checkpoints()
     state, history = checkpoints.restore(stage, optimisation.start(params))
     data, key = jax.device_put(data), jax.random.key(training.seed)

@@ -11,9 +11,7 @@ from optisim.errors import OptisimError
 def multiplicative(outer_rate: float = 0.03, inner_rate: float = 100.0) -> optax.GradientTransformation:
     """θ ← θ − η_out·|θ|·tanh(η_in·∇) (Kirtas et al., 2023). No parameter changes sign, and zeros never move."""
     if not 0 < outer_rate < 1:
-        raise OptisimError(
-            f"the multiplicative update's outer rate must lie between 0 and 1, not {outer_rate}"
-        )
+        raise OptisimError(f"the multiplicative update's outer rate must lie between 0 and 1, not {outer_rate}")
 
     def update(gradients: PyTree, params: PyTree) -> PyTree:
         return jax.tree.map(

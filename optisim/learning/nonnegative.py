@@ -71,11 +71,9 @@ def convert(
         }
 
     expected = model.apply(variables, calibration, **call_options)
-    seen = _input_ranges(
-        network, calibration, lambda name, layer, x: _signed_response(layer, signed[name], x)
-    )
+    seen = _input_ranges(network, calibration, lambda name, layer, x: _signed_response(layer, signed[name], x))
     near, far = (_probed_ranges(network, signed, calibration, input_max, limit) for limit in (1e3, 1e6))
-    ceilings, calibrated = {}, {}
+    ceilings, calibrated = {}, dict.fromkeys(signed, False)
     for name, layer in signed.items():
         if min(far[name][0].min(), seen[name][0].min()) < 0:
             raise OptisimError(
@@ -84,13 +82,11 @@ def convert(
         # One α for the layer's input, and in a recurrent cell another for its state.
         split = [len(seen[name][1]) - layer.state_size] if layer.state_size else []
         parts = []
-        for on_data, nearer, further in zip(
-            *(np.split(r[name][1], split) for r in (seen, near, far)), strict=True
-        ):
+        for on_data, nearer, further in zip(*(np.split(r[name][1], split) for r in (seen, near, far)), strict=True):
             bounded = further.max() <= 1.001 * nearer.max() and on_data.max() <= 1.01 * further.max()
             top = 1.001 * max(further.max(), on_data.max()) if bounded else headroom * on_data.max()
             parts.append(np.full(len(on_data), top))
-            calibrated[name] = calibrated.get(name, False) or not bounded
+            calibrated[name] |= not bounded
         ceilings[name] = np.concatenate(parts) if layer.state_size else parts[0][0]
 
     params = with_ceilings(ceilings)
@@ -100,9 +96,7 @@ def convert(
             raise OptisimError(
                 "cannot convert the model: a layer's output is used both before and after its batch normalisation"
             )
-    return Conversion(
-        network, params, {name: r._replace(calibrated=calibrated[name]) for name, r in report.items()}
-    )
+    return Conversion(network, params, {name: r._replace(calibrated=calibrated[name]) for name, r in report.items()})
 
 
 def measure(network: NonNegativeNetwork, params: PyTree, inputs: Any) -> tuple[Any, dict[str, LayerReport]]:
@@ -114,9 +108,7 @@ def measure(network: NonNegativeNetwork, params: PyTree, inputs: Any) -> tuple[A
         outside = np.sum((x < 0) | (x > np.asarray(params[name]["ceiling"])))
         rows.setdefault(name, []).append((z.mean(), np.mean(z**2), z.max(), np.abs(z).max(), outside))
 
-    outputs = jax.block_until_ready(
-        jax.jit(lambda p, x: network.apply(p, x, watch=watch, warn=False))(params, inputs)
-    )
+    outputs = jax.block_until_ready(jax.jit(lambda p, x: network.apply(p, x, watch=watch, warn=False))(params, inputs))
     jax.effects_barrier()
     report = {}
     for name, calls in rows.items():
@@ -142,9 +134,7 @@ class _Layers:
     variables: PyTree
     layers: dict[str, _Signed] = field(default_factory=dict)
     used: set[tuple[str, ...]] = field(default_factory=set)
-    produced: list[tuple[Any, str]] = field(
-        default_factory=list
-    )  # linear layers' outputs, and whose they are
+    produced: list[tuple[Any, str]] = field(default_factory=list)  # linear layers' outputs, and whose they are
     unfolded: list[tuple[Any, str, np.ndarray, np.ndarray]] = field(default_factory=list)
 
     def read(self, model: nn.Module, inputs: Array, call_options: Mapping[str, Any]) -> dict[str, _Signed]:
@@ -182,16 +172,12 @@ class _Layers:
             if kind.__module__.startswith("flax.") and not isinstance(layer, TRANSPARENT):
                 raise OptisimError(f"cannot convert {name}: {kind.__name__} has no non-negative form")
             return call(*args, **kwargs)
-        if not any(kind.__call__ is base.__call__ for base in LINEAR_LAYERS) and not isinstance(
-            layer, nn.SimpleCell
-        ):
+        if not any(kind.__call__ is base.__call__ for base in LINEAR_LAYERS) and not isinstance(layer, nn.SimpleCell):
             raise OptisimError(f"cannot convert {name}: {kind.__name__} changes what its base layer computes")
 
         self.used.add(layer.path)
         self.layers.setdefault(name, self._weights(layer))
-        for entry in [
-            entry for entry in self.unfolded if entry[0] is given[0] and isinstance(layer, nn.Dense)
-        ]:
+        for entry in [entry for entry in self.unfolded if entry[0] is given[0] and isinstance(layer, nn.Dense)]:
             (kernel, bias, _), (_, _, scale, offset) = self.layers[name], entry
             self.layers[name] = _Signed(scale[:, None] * kernel, bias + offset @ kernel)
             self.unfolded = [other for other in self.unfolded if other is not entry]
@@ -215,9 +201,7 @@ class _Layers:
         if not (layer.use_running_average or kwargs.get("use_running_average") or any(args[1:2])):
             raise OptisimError(f"cannot convert {name}: batch normalisation must use its running averages")
         if layer.axis not in (-1, x.ndim - 1) or layer.path in self.used:
-            raise OptisimError(
-                f"cannot convert {name}: batch normalisation must act once, over the last axis"
-            )
+            raise OptisimError(f"cannot convert {name}: batch normalisation must act once, over the last axis")
         self.used.add(layer.path)
         scale = own.get("scale", 1) / np.sqrt(statistics["var"] + layer.epsilon)
         offset, output = own.get("bias", 0) - scale * statistics["mean"], call(*args, **kwargs)
@@ -240,9 +224,7 @@ def _filled(layer: Any, weights: _Signed, x: Array, values: np.ndarray) -> Array
     """A response that is the same everywhere in an example, and takes the values in turn along the batch."""
     shape = jax.eval_shape(lambda x: _signed_response(layer, weights, x), x).shape
     return jnp.broadcast_to(
-        jnp.asarray(values[np.arange(shape[0]) * len(values) // shape[0]]).reshape(
-            -1, *[1] * (len(shape) - 1)
-        ),
+        jnp.asarray(values[np.arange(shape[0]) * len(values) // shape[0]]).reshape(-1, *[1] * (len(shape) - 1)),
         shape,
     )
 
@@ -260,9 +242,7 @@ def _input_ranges(network: NonNegativeNetwork, inputs: Array, response: Callable
         jax.debug.callback(partial(note, name), flat.min(axis=0), flat.max(axis=0))
         return response(name, layer, x)
 
-    jax.block_until_ready(
-        jax.jit(lambda x: run_with(watching, network.model, x, network.call_options))(inputs)
-    )
+    jax.block_until_ready(jax.jit(lambda x: run_with(watching, network.model, x, network.call_options))(inputs))
     jax.effects_barrier()
     return ranges
 
@@ -293,6 +273,4 @@ def _refuse_bare_products(signed: Mapping[str, _Signed], network: NonNegativeNet
 
     program = str(jax.make_jaxpr(without_layers)(inputs))
     for product in (product for product in SIGNED_PRODUCTS if f"{product}[" in program):
-        raise OptisimError(
-            f"cannot convert {type(network.model).__name__}: it computes a {product} outside its layers"
-        )
+        raise OptisimError(f"cannot convert {type(network.model).__name__}: it computes a {product} outside its layers")

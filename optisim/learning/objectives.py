@@ -31,9 +31,7 @@ def random_shift(
         return images
 
     def weights(offset: Array, size: int) -> Array:
-        return jnp.maximum(
-            0, 1 - jnp.abs(jnp.arange(size)[:, None] - jnp.arange(size) - offset[:, None, None])
-        )
+        return jnp.maximum(0, 1 - jnp.abs(jnp.arange(size)[:, None] - jnp.arange(size) - offset[:, None, None]))
 
     down, right = pixels * (1 - step.progress) * jax.random.uniform(step.key, (2, len(images)), minval=-1)
     moved = jnp.einsum("byh,bhwc->bywc", weights(down, images.shape[1]), images)

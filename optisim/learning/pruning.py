@@ -31,16 +31,12 @@ def taylor_importance(params: PyTree, examples: Split) -> list[np.ndarray]:
         def loss(gates: list[Array]) -> Array:
             return cross_entropy(model.apply({"params": params}, batch.inputs, gates), batch.targets)[0]  # type: ignore[arg-type]
 
-        return jnp.concatenate(
-            jax.grad(loss)([jnp.ones((batch.size, count)) for count in model.kernels]), axis=1
-        )
+        return jnp.concatenate(jax.grad(loss)([jnp.ones((batch.size, count)) for count in model.kernels]), axis=1)
 
-    importance = np.abs(
-        in_batches(lambda index: slopes(examples.take(index)), np.arange(examples.size), 250)
-    ).mean(axis=0)
-    return [
-        layer / (np.linalg.norm(layer) or 1) for layer in np.split(importance, np.cumsum(model.kernels)[:-1])
-    ]
+    importance = np.abs(in_batches(lambda index: slopes(examples.take(index)), np.arange(examples.size), 250)).mean(
+        axis=0
+    )
+    return [layer / (np.linalg.norm(layer) or 1) for layer in np.split(importance, np.cumsum(model.kernels)[:-1])]
 
 
 def prune(params: PyTree, importance: list[np.ndarray], count: int) -> PyTree:
@@ -48,9 +44,7 @@ def prune(params: PyTree, importance: list[np.ndarray], count: int) -> PyTree:
 
     Every layer keeps its best kernel.
     """
-    ranked = np.concatenate(
-        [np.where(np.arange(len(layer)) == layer.argmax(), np.inf, layer) for layer in importance]
-    )
+    ranked = np.concatenate([np.where(np.arange(len(layer)) == layer.argmax(), np.inf, layer) for layer in importance])
     if not 0 <= count <= len(ranked) - len(importance):
         raise OptisimError(
             f"cannot remove {count} of {len(ranked)} kernels and leave one in each of {len(importance)} layers"

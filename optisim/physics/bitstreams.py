@@ -35,9 +35,7 @@ def word_count(bits: int) -> int:
 def used_bits(word_index: Array, bits: int) -> UInt32[Array, "..."]:
     """For each word of a stream, ones where the stream has bits."""
     whole, spare = divmod(bits, WORD)
-    return jnp.where(
-        word_index < whole, ONES, jnp.where(word_index == whole, np.uint32(2**spare - 1), np.uint32(0))
-    )
+    return jnp.where(word_index < whole, ONES, jnp.where(word_index == whole, np.uint32(2**spare - 1), np.uint32(0)))
 
 
 def trimmed(words: Array, bits: int) -> Stream:
@@ -51,9 +49,7 @@ def _scrambled(word: Array) -> Array:
     return word ^ word >> 16
 
 
-def random_words(
-    key: PRNGKeyArray | UInt32[Array, " 2"], p: Array, shape: tuple[int, ...]
-) -> UInt32[Array, "..."]:
+def random_words(key: PRNGKeyArray | UInt32[Array, " 2"], p: Array, shape: tuple[int, ...]) -> UInt32[Array, "..."]:
     """Words whose bits are each one with probability `p`, which broadcasts to `shape`.
 
     Going through p's binary digits from the last, a one ORs in a fair random word and a zero ANDs it. The fair
@@ -69,9 +65,7 @@ def random_words(
     return words | -(level >> DIGITS)
 
 
-def encode(
-    key: PRNGKeyArray | UInt32[Array, " 2"], value: ArrayLike, bits: int, *, bipolar: bool = False
-) -> Stream:
+def encode(key: PRNGKeyArray | UInt32[Array, " 2"], value: ArrayLike, bits: int, *, bipolar: bool = False) -> Stream:
     """Independent streams for values in [0, 1], or in [−1, 1] if `bipolar`."""
     p = (jnp.asarray(value, float) + 1) / 2 if bipolar else jnp.asarray(value, float)
     return trimmed(random_words(key, p[..., None], (*p.shape, word_count(bits))), bits)
@@ -93,9 +87,7 @@ def pack(bits: ArrayLike) -> Stream:
     """A stream from booleans along the last axis."""
     bits = jnp.asarray(bits, jnp.uint32)
     count = bits.shape[-1]
-    padded = jnp.pad(bits, [(0, 0)] * (bits.ndim - 1) + [(0, -count % WORD)]).reshape(
-        *bits.shape[:-1], -1, WORD
-    )
+    padded = jnp.pad(bits, [(0, 0)] * (bits.ndim - 1) + [(0, -count % WORD)]).reshape(*bits.shape[:-1], -1, WORD)
     return Stream(jnp.sum(padded << np.arange(WORD, dtype=np.uint32), axis=-1, dtype=jnp.uint32), count)
 
 

@@ -68,9 +68,7 @@ def _waves(wavelength_um: float, coherence: Coherence) -> tuple[Wave, Wave]:
     if not wavelength_um > 0:
         raise ValueError(f"wavelength_um must be positive, not {wavelength_um}")
     incoming, outgoing = Wave(wavelength_um), Wave(wavelength_um, obliquity=1)
-    return (
-        (incoming.squared(), outgoing.squared()) if coherence == "fully-incoherent" else (incoming, outgoing)
-    )
+    return (incoming.squared(), outgoing.squared()) if coherence == "fully-incoherent" else (incoming, outgoing)
 
 
 def _points(*arrays: ArrayLike) -> list[np.ndarray]:
@@ -177,14 +175,10 @@ def plane_intensity(
         return einsum("s,sp->p", weight, _to_intensity(field, plane.coherence))
 
     empty = jnp.zeros_like(jax.eval_shape(contribution, sources[0], weights[0]))
-    total, _ = jax.lax.scan(
-        lambda total, chunk: (total + contribution(*chunk), None), empty, (sources, weights)
-    )
+    total, _ = jax.lax.scan(lambda total, chunk: (total + contribution(*chunk), None), empty, (sources, weights))
     return power(total) if coherent else total
 
 
-def thickness_um(
-    phase_rad: ArrayLike, wavelength_um: float, index: float, ambient_index: float = 1.0
-) -> Array:
+def thickness_um(phase_rad: ArrayLike, wavelength_um: float, index: float, ambient_index: float = 1.0) -> Array:
     """The dielectric that delays light by `phase_rad` more than the medium that it displaces."""
     return jnp.mod(phase_rad, 2 * jnp.pi) * wavelength_um / (2 * jnp.pi * (index - ambient_index))

@@ -56,9 +56,7 @@ class Bench:
 
     def panel_neurons(self, panels: int) -> np.ndarray:
         shape = (self.side, self.side)
-        return np.concatenate(
-            [grid_points(shape, self.pitch_um, t * self.depth_um) for t in self.panel_depths(panels)]
-        )
+        return np.concatenate([grid_points(shape, self.pitch_um, t * self.depth_um) for t in self.panel_depths(panels)])
 
     def normal_neurons(self, rng: np.random.Generator, panels: int = 3) -> np.ndarray:
         """Panels whose cells are jittered by half a cell sideways and a tenth of the panels' spacing in depth."""
@@ -127,9 +125,7 @@ def sample_panel(
     return matmul(in_y, matmul(values, in_x.T))
 
 
-def plan_panels(
-    bench: Bench, panels: int, *, leakage: float = 0.0, shared_polarizers: bool = False
-) -> Panels:
+def plan_panels(bench: Bench, panels: int, *, leakage: float = 0.0, shared_polarizers: bool = False) -> Panels:
     """With `shared_polarizers`, one pair of polarisers encloses all cells, and their rotations add."""
     source, detector = bench.pairs()
     depth = bench.panel_depths(panels)[:, None]
@@ -160,9 +156,7 @@ def rays_to_matrix(rays: Float[Array, "pairs pairs"]) -> Float[Array, "sources d
     return rays.reshape((side,) * 4).swapaxes(1, 2).reshape(rays.shape)
 
 
-def transfer_matrix(
-    array: NeuronArray, controls: Float[ArrayLike, "*cells"]
-) -> Float[Array, "sources detectors"]:
+def transfer_matrix(array: NeuronArray, controls: Float[ArrayLike, "*cells"]) -> Float[Array, "sources detectors"]:
     """T for controls in [0, 1], of shape (panels, side, side) or (neurons,). Planes are in row-major order."""
     return rays_to_matrix(array.gain * array.along_rays(jnp.asarray(controls)))
 

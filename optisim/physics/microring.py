@@ -6,6 +6,7 @@ round trip's field transmission.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float
 
 from optisim.physics.numerics import einsum, power, pytree, safe_sqrt
+
+# Plain arithmetic, which gives floats for floats and arrays for arrays.
+Number = Any
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Waveguide:
         return 2 * np.pi * index / wavelength_um
 
 
-def field_transmission(length_um: ArrayLike, loss_db_cm: ArrayLike) -> ArrayLike:
+def field_transmission(length_um: Number, loss_db_cm: float) -> Number:
     return 10 ** (-loss_db_cm * length_um * 1e-4 / 20)
 
 
@@ -97,21 +101,21 @@ def detuning_for(
     return 2 * jnp.arcsin(jnp.sqrt(s / (4 * x)))
 
 
-def free_spectral_range_um(wavelength_um: ArrayLike, radius_um: ArrayLike, n_group: ArrayLike) -> ArrayLike:
+def free_spectral_range_um(wavelength_um: Number, radius_um: Number, n_group: float) -> Number:
     return wavelength_um**2 / (n_group * 2 * np.pi * radius_um)
 
 
-def finesse(coupling_in: ArrayLike, coupling_drop: ArrayLike, alpha: ArrayLike) -> ArrayLike:
+def finesse(coupling_in: Number, coupling_drop: Number, alpha: Number) -> Number:
     x = ((1 - coupling_in) * (1 - coupling_drop)) ** 0.5 * alpha
     return np.pi * x**0.5 / (1 - x)
 
 
-def linewidth_um(free_spectral_range_um: ArrayLike, finesse: ArrayLike) -> ArrayLike:
+def linewidth_um(free_spectral_range_um: Number, finesse: Number) -> Number:
     """The resonance's full width at half maximum."""
     return free_spectral_range_um / finesse
 
 
-def quality_factor(wavelength_um: ArrayLike, linewidth_um: ArrayLike) -> ArrayLike:
+def quality_factor(wavelength_um: Number, linewidth_um: Number) -> Number:
     return wavelength_um / linewidth_um
 
 
@@ -144,7 +148,7 @@ def plan_bank(
     through_bus_um: ArrayLike,
     drop_bus_um: ArrayLike,
     *,
-    waveguide: Waveguide = Waveguide(),  # noqa: B008
+    waveguide: Waveguide = Waveguide(),
     ring_loss_db_cm: float = 3.0,
     bus_loss_db_cm: float = 3.0,
 ) -> Bank:
@@ -220,5 +224,5 @@ def solve_tuning(
     def unsolved(state: tuple[Array, ...]) -> Array:
         return (jnp.abs(state[1]).max() > tolerance) & (state[3] < iterations)
 
-    start = guess_rad, miss(guess_rad), jnp.asarray(0.01, guess_rad.dtype), jnp.asarray(0)
+    start: tuple[Array, ...] = guess_rad, miss(guess_rad), jnp.asarray(0.01, guess_rad.dtype), jnp.asarray(0)
     return jax.lax.while_loop(unsolved, improve, start)[0]

@@ -117,8 +117,7 @@ def plan_mirror_sum(
     for offset in _half(centred(subgrids, surface.y.pitch)):
         dy = (lag * source.y.pitch - offset)[:, None, None]
         near, far = (
-            wave.at(sign * _half(source_x) - _half(aperture_x)[:, None], dy, source.z - surface.z)
-            for sign in (1, -1)
+            wave.at(sign * _half(source_x) - _half(aperture_x)[:, None], dy, source.z - surface.z) for sign in (1, -1)
         )
         both = np.stack([near + far, near - far])
         series = to_series @ np.concatenate([both.real, both.imag], axis=-1).reshape(2, len(lag), -1)

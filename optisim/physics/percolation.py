@@ -27,9 +27,7 @@ def neighbourhood(connectivity: int, reach: int = 1) -> Offsets:
     if connectivity not in (4, 8) or reach < 1:
         raise ValueError(f"connectivity must be 4 or 8 and reach at least 1, not {connectivity} and {reach}")
     steps = range(-reach, reach + 1)
-    return [
-        (y, x) for y in steps for x in steps if (y or x) and (connectivity == 8 or abs(y) + abs(x) <= reach)
-    ]
+    return [(y, x) for y in steps for x in steps if (y or x) and (connectivity == 8 or abs(y) + abs(x) <= reach)]
 
 
 def _any(words: Iterable[Array]) -> Array:
@@ -94,9 +92,7 @@ def _pivots(lit: Grids, connectivity: int, reach: int) -> tuple[Array, Grids]:
         # A longer reach has no dual lattice, so each cell is tried both ways.
         def decides(cell: Array) -> Array:
             row, column = jnp.divmod(cell, lit.shape[1])
-            return _spans(lit.at[row, column].set(ONES), offsets) & ~_spans(
-                lit.at[row, column].set(0), offsets
-            )
+            return _spans(lit.at[row, column].set(ONES), offsets) & ~_spans(lit.at[row, column].set(0), offsets)
 
         return _spans(lit, offsets), jax.lax.map(decides, jnp.arange(lit[..., 0].size)).reshape(lit.shape)
     spans, dark = _dark_pivots(lit, offsets)
@@ -124,9 +120,7 @@ def digital_neuron(cells: Stream, *, connectivity: int, reach: int = 1) -> Strea
     return Stream(fired.ravel()[: lit.shape[2]].reshape(*batch, words), cells.bits)
 
 
-def _sample(
-    key: Array, p: Array, bits: int, connectivity: int, reach: int, with_pivots: bool
-) -> tuple[Array, ...]:
+def _sample(key: Array, p: Array, bits: int, connectivity: int, reach: int, with_pivots: bool) -> tuple[Array, ...]:
     """The share of trials that span and, if asked, in which each cell is pivotal. Only counts outlive a chunk."""
     rows, columns = p.shape[-2:]
     by_grid = jnp.moveaxis(p.reshape(-1, rows, columns), 0, 2)
@@ -140,24 +134,18 @@ def _sample(
                 rows, columns, -1
             )
             found = (
-                _pivots(lit, connectivity, reach)
-                if with_pivots
-                else (_spans(lit, neighbourhood(connectivity, reach)),)
+                _pivots(lit, connectivity, reach) if with_pivots else (_spans(lit, neighbourhood(connectivity, reach)),)
             )
             used = used_bits(step * words + jnp.arange(words), bits)[:, None]
             ones = (jax.lax.population_count(f.reshape(*f.shape[:-1], words, grids) & used) for f in found)
-            return tuple(
-                total + new.sum(axis=-2, dtype=jnp.uint32) for total, new in zip(totals, ones, strict=True)
-            )
+            return tuple(total + new.sum(axis=-2, dtype=jnp.uint32) for total, new in zip(totals, ones, strict=True))
 
         empty = (jnp.zeros(grids, jnp.uint32), jnp.zeros(chunk[1].shape, jnp.uint32))[: 1 + with_pivots]
         return jax.lax.fori_loop(0, -(-word_count(bits) // words), count, empty)
 
     chunks = _in_chunks(by_grid, grids)
     totals = jax.lax.map(chunk_of_grids, (jax.random.split(key, len(chunks)), chunks))
-    shares = (
-        jnp.moveaxis(total, -1, 1).reshape(-1, *total.shape[1:-1])[: by_grid.shape[2]] for total in totals
-    )
+    shares = (jnp.moveaxis(total, -1, 1).reshape(-1, *total.shape[1:-1])[: by_grid.shape[2]] for total in totals)
     return tuple(share.reshape(p.shape[:-2] + share.shape[1:]).astype(p.dtype) / bits for share in shares)
 
 
@@ -167,9 +155,7 @@ def _firing(key: Array, p: Array, bits: int, connectivity: int, reach: int) -> A
 
 
 @_firing.defjvp
-def _firing_slope(
-    bits: int, connectivity: int, reach: int, primals: tuple, tangents: tuple
-) -> tuple[Array, Array]:
+def _firing_slope(bits: int, connectivity: int, reach: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     fired, pivotal = _sample(primals[0], primals[1], bits, connectivity, reach, with_pivots=True)
     return fired, jnp.sum(pivotal * tangents[1], axis=(-2, -1))
 
@@ -196,9 +182,7 @@ def spanning_counts(rows: int, columns: int, *, connectivity: int, reach: int = 
     """For each number of lit cells, how many patterns span. Every pattern is tried, so grids must be small."""
     cells = rows * columns
     if cells > MAX_EXACT_CELLS:
-        raise ValueError(
-            f"exact curves try every pattern, so they stop at {MAX_EXACT_CELLS} cells, not {cells}"
-        )
+        raise ValueError(f"exact curves try every pattern, so they stop at {MAX_EXACT_CELLS} cells, not {cells}")
     low = min(cells, 16)
     patterns = np.arange(2**low)
     low_words = pack(patterns >> np.arange(low)[:, None] & 1).words
@@ -216,9 +200,7 @@ def spanning_counts(rows: int, columns: int, *, connectivity: int, reach: int = 
 def exact_curve(counts: ArrayLike, p: ArrayLike) -> Array:
     """The firing probability Σ c_k p^k (1 − p)^(N − k), when every cell has the same p."""
     counts, p = jnp.asarray(counts, float), jnp.asarray(p, float)
-    return sum(
-        (count * p**k * (1 - p) ** (len(counts) - 1 - k) for k, count in enumerate(counts)), jnp.zeros(())
-    )
+    return sum((count * p**k * (1 - p) ** (len(counts) - 1 - k) for k, count in enumerate(counts)), jnp.zeros(()))
 
 
 def connected_to_both(lit: ArrayLike, *, connectivity: int, reach: int = 1) -> Array:

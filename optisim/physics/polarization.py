@@ -56,7 +56,7 @@ def mueller(jones: Complex[Array, "*batch 2 2"]) -> Float[Array, "*batch 4 4"]:
 
 def malus(control: ArrayLike, leakage: ArrayLike = 0.0) -> Array:
     """The share of polarised light that a crossed polariser passes after a rotation by π·control/2."""
-    return leakage + (1 - leakage) * jnp.sin(jnp.pi / 2 * control) ** 2
+    return jnp.sin(jnp.pi / 2 * control) ** 2 * (1 - leakage) + leakage
 
 
 def director_tilt(voltage: ArrayLike, threshold_v: float = 1.0, scale_v: float = 1.0) -> Array:
@@ -82,9 +82,7 @@ def twisted_nematic(retardance_rad: ArrayLike, twist_rad: float = np.pi / 2) -> 
     half = jnp.asarray(retardance_rad) / 2
     turn = jnp.hypot(twist_rad, half)
     cos, sinc = jnp.cos(turn), jnp.sinc(turn / jnp.pi)
-    in_its_frame = _matrix(
-        cos + 1j * half * sinc, twist_rad * sinc, -twist_rad * sinc, cos - 1j * half * sinc
-    )
+    in_its_frame = _matrix(cos + 1j * half * sinc, twist_rad * sinc, -twist_rad * sinc, cos - 1j * half * sinc)
     return chain(in_its_frame, rotator(twist_rad))
 
 

@@ -132,9 +132,7 @@ def _plan_fft(origin: Grid, target: Grid, wave: Wave, max_entries: int) -> FftPr
         spectrum[:, :, row : row + 1] = fft2(wave.at(dx, dy, target.z - origin.z), axes=(0, 1))
 
     occupants = origin.occupants(y.origin_periods * y.origins, x.origin_periods * x.origins)
-    by_subgrid = occupants.reshape(y.origin_periods, y.origins, x.origin_periods, x.origins).transpose(
-        1, 3, 0, 2
-    )
+    by_subgrid = occupants.reshape(y.origin_periods, y.origins, x.origin_periods, x.origins).transpose(1, 3, 0, 2)
     target_index = np.ravel_multi_index(
         (y.target_subgrid, x.target_subgrid, y.target_period, x.target_period),
         (y.targets, x.targets, y.length, x.length),

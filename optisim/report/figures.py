@@ -15,9 +15,7 @@ from optisim.runs.files import atomic_file
 MAX_LABELLED_CLASSES = 30
 
 
-def panels(
-    count: int = 1, columns: int = 4, size: tuple[float, float] = (4.4, 3.6)
-) -> tuple[Figure, list[Axes]]:
+def panels(count: int = 1, columns: int = 4, size: tuple[float, float] = (4.4, 3.6)) -> tuple[Figure, list[Axes]]:
     columns = min(columns, count)
     rows = -(-count // columns)
     figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
@@ -66,9 +64,7 @@ def training_curve(histories: Mapping[str, History]) -> Figure:
     epochs = [epoch for history in histories.values() for epoch in history]
 
     def series(*names: str) -> dict[str, tuple[Any, Any]]:
-        points = {
-            name: [(i + 1, epoch[name]) for i, epoch in enumerate(epochs) if name in epoch] for name in names
-        }
+        points = {name: [(i + 1, epoch[name]) for i, epoch in enumerate(epochs) if name in epoch] for name in names}
         return {name.replace("_", " "): tuple(zip(*xy, strict=True)) for name, xy in points.items() if xy}  # type: ignore[misc]
 
     figure, (left, right) = panels(2)

@@ -106,7 +106,5 @@ def depth_maps(test: Split, estimates: np.ndarray, source: str) -> Figure:
     for i in range(count):
         show(axes[i], test.inputs[i], source)
         show(axes[count + i], np.where(test.targets[i] > 0, test.targets[i], np.nan), "true depth", **scale)
-        show(
-            axes[2 * count + i], estimates[i], "estimate", label="depth" if i == count - 1 else None, **scale
-        )
+        show(axes[2 * count + i], estimates[i], "estimate", label="depth" if i == count - 1 else None, **scale)
     return figure

@@ -55,7 +55,7 @@ def detector_plane(
         cmap="inferno",
         extent=_extent(width_um),
     )
-    behind.scatter(*detector_um[:, :2].T, s=70, facecolors="none", edgecolors="cyan", linewidths=0.7)
+    behind.scatter(detector_um[:, 0], detector_um[:, 1], s=70, facecolors="none", edgecolors="cyan", linewidths=0.7)
     behind.set(xlabel="x (µm)", ylabel="y (µm)")
     bars.bar(range(len(scores)), scores, color=np.where(scores == scores.max(), "tab:orange", "tab:blue"))
     bars.set(xlabel="class", ylabel="score")

@@ -22,9 +22,7 @@ def weights(weight: np.ndarray) -> Figure:
 def grids(lit: np.ndarray, connectivity: int) -> Figure:
     """Grids at one instant: dark cells, lit ones, and in orange the lit ones that join the electrodes."""
     figure, axes = panels(len(lit), 4, (3, 3.2))
-    spanning = np.asarray(
-        jax.jit(jax.vmap(lambda grid: connected_to_both(grid, connectivity=connectivity)))(lit)
-    )
+    spanning = np.asarray(jax.jit(jax.vmap(lambda grid: connected_to_both(grid, connectivity=connectivity)))(lit))
     for ax, cells, path in zip(axes, lit, spanning, strict=True):
         colours = ListedColormap(["#202030", "#b8c4d8", "tab:orange"])
         show(ax, cells.astype(int) + path, "fires" if path.any() else "silent", cmap=colours, vmin=0, vmax=2)

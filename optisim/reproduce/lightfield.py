@@ -36,11 +36,7 @@ def reproduce(study: Study) -> None:
             if "surrogate_accuracy" in run.metrics
             else []
         )
-        words += (
-            [f"gradient cosine {run.metrics['gradient_cosine']:.2f}"]
-            if "gradient_cosine" in run.metrics
-            else []
-        )
+        words += [f"gradient cosine {run.metrics['gradient_cosine']:.2f}"] if "gradient_cosine" in run.metrics else []
         study.report(measure, "mnist", ", ".join(words), target=target, paper=paper and f"{paper} (real rig)")
         return run
 
@@ -57,18 +53,12 @@ def reproduce(study: Study) -> None:
         points = (0, *DEAD_FRACTIONS), [run.metrics["test_accuracy"] for run in runs]
         study.draw("bernoulli", curves({"": points}, xlabel="share of dead neurons", ylabel="test accuracy"))
     if study.wants("frozen", "mnist"):
-        study.report(
-            "simulator, random frozen controls", "mnist", outcome(train("frozen", freeze_controls=True))
-        )
+        study.report("simulator, random frozen controls", "mnist", outcome(train("frozen", freeze_controls=True)))
     if study.wants("two-layer", "mnist"):
-        study.report(
-            "simulator, two layers", "mnist", outcome(train("two-layer", "two-layer")), target="≥ 95.0%"
-        )
+        study.report("simulator, two layers", "mnist", outcome(train("two-layer", "two-layer")), target="≥ 95.0%")
     if study.wants("cifar", "cifar10"):
         run = train("three-layer", "cifar", "cifar10")
-        study.report(
-            "simulator, three layers, RGB", "cifar10", outcome(run), target="≥ 46%", paper="45.62% (real rig)"
-        )
+        study.report("simulator, three layers, RGB", "cifar10", outcome(run), target="≥ 46%", paper="45.62% (real rig)")
 
     for data, name, target, paper in (
         ("mnist", "0", "≥ 98.1%", "98.12%"),
@@ -77,9 +67,7 @@ def reproduce(study: Study) -> None:
         if study.wants("recognition", data):
             run = train("recognise", "recognition", data, target_class=name)
             ours = f"{outcome(run)}, balanced {percent(run.metrics['test_balanced_accuracy'])}"
-            study.report(
-                f"simulator, recognising '{name}'", data, ours, target=target, paper=f"{paper} (real rig)"
-            )
+            study.report(f"simulator, recognising '{name}'", data, ours, target=target, paper=f"{paper} (real rig)")
     if study.wants("depth"):
         metrics = train("four-layer", "depth", "synthetic-depth").metrics
         ours = f"relative squared error {metrics['test_depth_error']:.4f}; the mean map's is {metrics['mean_map_depth_error']:.4f}"

@@ -58,9 +58,7 @@ def _pruning(study: Study) -> None:
         paper="96.79% in its text, 97.97% in its conclusion",
     )
 
-    coarse = variant(weight_bits=4.3).fine_tune_on_banks(
-        stages[-1][1], data, Checkpoints(study.folder / "4.3-bits")
-    )
+    coarse = variant(weight_bits=4.3).fine_tune_on_banks(stages[-1][1], data, Checkpoints(study.folder / "4.3-bits"))
     study.report(
         "4 kernels, 4.3 bits, trained for it",
         "mnist",
@@ -85,17 +83,13 @@ def _pruning(study: Study) -> None:
                 "mnist",
                 ", ".join(map(percent, accuracies[2:])),
             )
-    study.report(
-        "power per kernel", "", f"{power[-1] / counts[-1]:.1f} mW", target="202.3 mW", paper="202.3 mW"
-    )
+    study.report("power per kernel", "", f"{power[-1] / counts[-1]:.1f} mW", target="202.3 mW", paper="202.3 mW")
     study.draw("precision", figure)
     by_count = {"before fine-tuning": (counts, before), "after fine-tuning": (counts, after)}
     study.draw("pruning", curves(by_count, xlabel="kernels", ylabel="test accuracy on the banks"))
     study.draw(
         "power",
-        curves(
-            {"": (power, after)}, xlabel="power, the paper's terms (mW)", ylabel="test accuracy on the banks"
-        ),
+        curves({"": (power, after)}, xlabel="power, the paper's terms (mW)", ylabel="test accuracy on the banks"),
     )
 
 
@@ -107,9 +101,7 @@ def _calibration(study: Study) -> None:
             chip = RingChip(channel_spacing=spacing, programming=programming, tuning_bits=24)  # type: ignore[arg-type]
             given = np.asarray(chip.program(target, chip.scatter_rad(BANKS)).weights)
             within = np.mean(np.abs(given - target).max(axis=1) <= REACHED)
-            ours = (
-                f"{within:.1%} of banks within 5e-4; rms error {np.sqrt(np.mean((given - target) ** 2)):.1e}"
-            )
+            ours = f"{within:.1%} of banks within 5e-4; rms error {np.sqrt(np.mean((given - target) ** 2)):.1e}"
             goal = "99% of banks" if (spacing, programming) == (5.0, "joint") else ""
             study.report(f"{programming} programming, {spacing:g} linewidths", "", ours, target=goal)
             ax.plot(target[:200].ravel(), given[:200].ravel(), ".", markersize=2, label=programming)

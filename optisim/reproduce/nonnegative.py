@@ -93,7 +93,5 @@ def _on_optics(study: Study, run: Run) -> None:
         against_noise[name] = NOISE, noisy
     study.draw(
         "detector_noise",
-        curves(
-            against_noise, xscale="log", xlabel="detector noise (share of full scale)", ylabel="test accuracy"
-        ),
+        curves(against_noise, xscale="log", xlabel="detector noise (share of full scale)", ylabel="test accuracy"),
     )

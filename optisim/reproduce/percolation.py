@@ -21,15 +21,11 @@ STREAM_LENGTHS = (1, 4, 16, 64)
 
 def digital_curve(side: int, bits: int, connectivity: int = 8, reach: int = 1) -> np.ndarray:
     p = np.broadcast_to(P[:, None, None], (len(P), side, side))
-    return np.asarray(
-        firing_probability(jax.random.key(0), p, bits=bits, connectivity=connectivity, reach=reach)
-    )
+    return np.asarray(firing_probability(jax.random.key(0), p, bits=bits, connectivity=connectivity, reach=reach))
 
 
 def analog_curve(contrast: float, side: int = 5, bits: int = 1500) -> np.ndarray:
-    cells = bitstreams.encode(
-        jax.random.key(0), np.broadcast_to(P[:, None, None], (len(P), side, side)), bits
-    )
+    cells = bitstreams.encode(jax.random.key(0), np.broadcast_to(P[:, None, None], (len(P), side, side)), bits)
     threshold = threshold_between(*standard_patterns(side, side), contrast)
     return np.asarray(bitstreams.decode(analog_neuron(cells, contrast, threshold)))
 
@@ -44,9 +40,7 @@ def reproduce(study: Study) -> None:
         recipe, test = run.recipe, run.test_split()
         assert isinstance(recipe, PercolationRecipe)
         study.report(f"best, {recipe.config.bits} bits", "mnist", outcome(run), target="≥ 94%")
-        shorter = [
-            accuracy(recipe.scores(run.params, test.inputs, bits), test.targets) for bits in STREAM_LENGTHS
-        ]
+        shorter = [accuracy(recipe.scores(run.params, test.inputs, bits), test.targets) for bits in STREAM_LENGTHS]
         study.report(
             f"the same at {', '.join(map(str, STREAM_LENGTHS))} bits",
             "mnist",
@@ -79,9 +73,7 @@ def _paper_curves(study: Study) -> None:
             paper = f"a = {PAPER_A}, b = {PAPER_B}"
             lines[f"the paper's fit: {paper}"] = P, expit(-PAPER_A * P - PAPER_B)
             ours += f": the paper's device is {PAPER_A / a:.2f}× as steep, with its midpoint at {-PAPER_B / PAPER_A:.2f}, not {-b / a:.2f}"
-        draw_curves(
-            ax, lines, xlabel="probability that a cell is lit", ylabel="firing probability", title=name
-        )
+        draw_curves(ax, lines, xlabel="probability that a cell is lit", ylabel="firing probability", title=name)
         study.report(f"sigmoid fit, {name}", "", ours, paper=paper)
     study.draw("curves", figure)
     candidates = np.random.default_rng(0).random((100, 16, 16)) < 0.41
@@ -92,12 +84,10 @@ def _paper_curves(study: Study) -> None:
 
 
 def _steepness(study: Study) -> None:
-    sweeps = {
+    sweeps: dict[str, dict[float, np.ndarray]] = {
         "side (8-connected)": {side: digital_curve(side, 4096) for side in (4, 8, 16, 32)},
         "reach (16², 8-connected)": {reach: digital_curve(16, 4096, reach=reach) for reach in (1, 2, 3)},
-        "contrast (5², analog)": {
-            contrast: analog_curve(contrast) for contrast in (2.0, 5.0, 14.0, 50.0, 300.0)
-        },
+        "contrast (5², analog)": {contrast: analog_curve(contrast) for contrast in (2.0, 5.0, 14.0, 50.0, 300.0)},
     }
     figure, axes = panels(3)
     for ax, (name, by_value) in zip(axes, sweeps.items(), strict=True):

@@ -54,4 +54,4 @@ class Checkpoints:
             raise OptisimError(f"{path} does not belong to this configuration")
         self._earlier_seconds = max(self._earlier_seconds, notes["wall_seconds"])
         self.histories[stage] = notes["history"]
-        return structure.unflatten(leaves), notes["history"]
+        return jax.tree.unflatten(structure, leaves), notes["history"]

@@ -44,11 +44,7 @@ def write_csv(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def cell(value: Any) -> Any:
-        return (
-            f"'{value}"
-            if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
-            else value
-        )
+        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else value
 
     text = io.StringIO()
     rows = [list(columns), *zip(*columns.values(), strict=True)]

@@ -37,9 +37,7 @@ class RunFolder:
         return (self.path / "metrics.json").is_file()
 
     def check_vacant(self) -> None:
-        if self.path.exists() and (
-            not self.path.is_dir() or any(p.name[0] != "." for p in self.path.iterdir())
-        ):
+        if self.path.exists() and (not self.path.is_dir() or any(p.name[0] != "." for p in self.path.iterdir())):
             raise OptisimError(f"{self.path} exists and is not a run folder: choose another --out")
 
     @contextmanager

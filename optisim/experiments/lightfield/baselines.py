@@ -36,12 +36,7 @@ LOOKUP_LEVELS = 9
 def budget(recipe: "LightFieldRecipe") -> int:
     """The frames left after the exposure check, the closing validation and the example picture."""
     config = recipe.config
-    return (
-        config.capture_budget(config.layers)
-        - EXPOSURE_FRAMES
-        - 2
-        - config.layers * (config.validation_frames + 1)
-    )
+    return config.capture_budget(config.layers) - EXPOSURE_FRAMES - 2 - config.layers * (config.validation_frames + 1)
 
 
 def ideal(recipe: "LightFieldRecipe", initial: PyTree, data: Dataset, checkpoints: Checkpoints) -> Trained:
@@ -60,9 +55,7 @@ def calibration_regions(recipe: "LightFieldRecipe") -> int:
     return min(side, math.isqrt((budget(recipe) - fixed) // (neurons + 1)))
 
 
-def calibrated(
-    recipe: "LightFieldRecipe", initial: PyTree, data: Dataset, checkpoints: Checkpoints
-) -> Trained:
+def calibrated(recipe: "LightFieldRecipe", initial: PyTree, data: Dataset, checkpoints: Checkpoints) -> Trained:
     """The paper's forward model: each source's point-spread function, less a linear term for each neuron.
 
     A frame for every source and neuron would be millions, so sources share a neuron's shadow by regions.
@@ -93,9 +86,7 @@ def calibrated(
         for k in range(clear.size):
             closed = np.where(np.arange(clear.size).reshape(clear.shape) == k, 0, clear)
             shadows.append(
-                1
-                - (frames(f"neuron-{k:05d}", lit, closed) - dark)
-                / np.maximum(unshadowed, 1e-3 * unshadowed.max())
+                1 - (frames(f"neuron-{k:05d}", lit, closed) - dark) / np.maximum(unshadowed, 1e-3 * unshadowed.max())
             )
             advance(1)
     shadow = np.stack(shadows) * (unshadowed > 0.05 * unshadowed.max())
@@ -108,32 +99,22 @@ def calibrated(
     }
 
     def model(tables: PyTree, inputs: Array, controls: Array) -> Array:
-        blocked = einsum(
-            "k,kro->ro", 1 - piecewise_linear(controls.ravel(), tables["cell_curve"]), tables["shadow"]
-        )
+        blocked = einsum("k,kro->ro", 1 - piecewise_linear(controls.ravel(), tables["cell_curve"]), tables["shadow"])
         shown = piecewise_linear(inputs, tables["source_curve"]).reshape(len(inputs), -1)
         return matmul(shown, tables["spread"] * jnp.maximum(1 - blocked, 0)[region]).reshape(inputs.shape)
 
     tables = jax.tree.map(lambda table: jnp.asarray(table, float), tables)
-    network = recipe.train_through(lambda tables: partial(model, tables), tables, data, checkpoints)[
-        "network"
-    ]
+    network = recipe.train_through(lambda tables: partial(model, tables), tables, data, checkpoints)["network"]
     return network, partial(jax.jit(model), tables)
 
 
-def physics_aware(
-    recipe: "LightFieldRecipe", initial: PyTree, data: Dataset, checkpoints: Checkpoints
-) -> Trained:
+def physics_aware(recipe: "LightFieldRecipe", initial: PyTree, data: Dataset, checkpoints: Checkpoints) -> Trained:
     """The hardware's frames on the way forward, and the ideal model's gradient on the way back."""
     config, task = recipe.config, recipe.task
     size = min(config.frames_per_setting, data.train.size)
-    batches = drawn_batches(
-        data.train.size, size, max(1, budget(recipe) // (size * config.layers)), config.seed
-    )
+    batches = drawn_batches(data.train.size, size, max(1, budget(recipe) // (size * config.layers)), config.seed)
 
-    def loss(
-        params: PyTree, array: PyTree, batch: tuple[Split, list[Array]], step: Step
-    ) -> tuple[Array, Array]:
+    def loss(params: PyTree, array: PyTree, batch: tuple[Split, list[Array]], step: Step) -> tuple[Array, Array]:
         captured = iter(batch[1])
 
         def device(inputs: Array, controls: Array) -> Array:
@@ -143,9 +124,7 @@ def physics_aware(
 
         return task.loss(params, device, batch[0], step)
 
-    optimisation = Optimisation(
-        loss, task.optimiser(config.learning_rate), len(batches), project=task.project
-    )
+    optimisation = Optimisation(loss, task.optimiser(config.learning_rate), len(batches), project=task.project)
     state, whole = optimisation.start(initial), np.arange(size, dtype=np.int32)[None]
     with progress_bar("physics-aware", len(batches)) as advance:
         for i, index in enumerate(batches):
@@ -154,9 +133,7 @@ def physics_aware(
                 layer.frames
                 for layer in traced(task, state.params, recipe.camera.device(f"step-{i:05d}"), batch.inputs)
             ]
-            state, *_ = optimisation.run(
-                state, recipe.array, (batch, frames), whole, jax.random.key(0), advance
-            )
+            state, *_ = optimisation.run(state, recipe.array, (batch, frames), whole, jax.random.key(0), advance)
     return state.params, None
 
 
@@ -212,21 +189,15 @@ def _searched(
     return with_readout("last-readout", task.project(params | {"controls": controls})), None
 
 
-def _finite_differences(
-    judge: Callable, controls: np.ndarray, trials: int, rng: np.random.Generator
-) -> np.ndarray:
+def _finite_differences(judge: Callable, controls: np.ndarray, trials: int, rng: np.random.Generator) -> np.ndarray:
     """Each round nudges as many controls as it can afford, one at a time, and steps down their slopes."""
     controls, order = controls.copy(), rng.permutation(controls.size)
     for round_ in range(trials // POPULATION):
         cells = np.take(order, np.arange(POPULATION - 1) + round_ * (POPULATION - 1), mode="wrap")
         here = judge(controls, round_)
-        nudged = (
-            controls + 0.2 * (np.arange(controls.size) == cell).reshape(controls.shape) for cell in cells
-        )
+        nudged = (controls + 0.2 * (np.arange(controls.size) == cell).reshape(controls.shape) for cell in cells)
         slope = np.array([judge(trial, round_) - here for trial in nudged]) / 0.2
-        controls.flat[cells] = np.clip(
-            controls.flat[cells] - 0.2 * slope / (np.abs(slope).mean() + 1e-12), 0, 1
-        )
+        controls.flat[cells] = np.clip(controls.flat[cells] - 0.2 * slope / (np.abs(slope).mean() + 1e-12), 0, 1)
     return controls
 
 

@@ -19,20 +19,14 @@ class LightFieldConfig(BenchConfig):
 
     system = "lightfield"
 
-    image_side: int = setting(
-        32, "resolution: cells a side on every plane; images are resized to it", at_least=4
-    )
+    image_side: int = setting(32, "resolution: cells a side on every plane; images are resized to it", at_least=4)
     array: Literal["regular-2", "regular-3", "normal-3", "uniform", "custom"] = setting(
         "regular-2", "where the neurons are"
     )
     neurons: int = setting(0, "uniform array: how many; 0 is as many as three panels have", at_least=0)
     positions: str = setting("", "custom array: a .npy file of (x, y, z) in µm, one row to a neuron")
-    dead_fraction: float = setting(
-        0.0, "Bernoulli array: share of neurons stuck clear", at_least=0, at_most=1
-    )
-    freeze_controls: bool = setting(
-        False, "keep the random starting controls, to see what the electronics alone do"
-    )
+    dead_fraction: float = setting(0.0, "Bernoulli array: share of neurons stuck clear", at_least=0, at_most=1)
+    freeze_controls: bool = setting(False, "keep the random starting controls, to see what the electronics alone do")
     colour: bool = setting(False, "give red, green and blue their own cells, if the images have colour")
     layers: int = setting(1, "passes through the optics, joined by X-activation", at_least=1, at_most=32)
     task: Literal["classify", "recognise", "depth"] = setting("classify", "what the last frame is read as")
@@ -43,21 +37,13 @@ class LightFieldConfig(BenchConfig):
         Bench.field_of_view_rad, "full angle of a source's cone", above=0, at_most=math.pi
     )
     leakage: float = setting(0.0, "share of the light that crossed polarisers pass", at_least=0, below=1)
-    shared_polarizers: bool = setting(
-        False, "enclose all cells in one pair of polarisers, so that rotations add"
-    )
+    shared_polarizers: bool = setting(False, "enclose all cells in one pair of polarisers, so that rotations add")
     logit_scale: float = setting(40.0, "multiplies the scores in the loss", above=0)
-    method: Method = setting(
-        "functional", "hardware: functional learning, or a baseline with as many captures"
-    )
-    surrogate: Literal["physics", "fnn"] = setting(
-        "physics", "hardware: physics-shaped, or the paper's network"
-    )
+    method: Method = setting("functional", "hardware: functional learning, or a baseline with as many captures")
+    surrogate: Literal["physics", "fnn"] = setting("physics", "hardware: physics-shaped, or the paper's network")
     cnn_depth: int = setting(2, "fnn: layers of its CNN; the paper has 5", at_least=0)
     cnn_width: int = setting(8, "fnn: channels of its CNN; the paper has 64", at_least=1)
-    fine_tune_frames: int = setting(
-        4096, "hardware, several layers: images captured for the last layer", at_least=2
-    )
+    fine_tune_frames: int = setting(4096, "hardware, several layers: images captured for the last layer", at_least=2)
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "quick": {"epochs": 8, "batch_size": 100, "learning_rate": 0.03},
@@ -109,9 +95,7 @@ class LightFieldConfig(BenchConfig):
             "leakage", "shared_polarizers", "freeze_controls", unless="the simulator is used without hardware"
         )
         if self.method != "functional":
-            self.refuse_unused(
-                "surrogate", "dither", "surrogate_steps", "control_steps", unless="method is functional"
-            )
+            self.refuse_unused("surrogate", "dither", "surrogate_steps", "control_steps", unless="method is functional")
         if self.surrogate == "fnn" and not self.panels:
             raise OptisimError("the fnn surrogate searches panels by quad-tree, so it needs a regular array")
         if self.method in ("calibrated", "finite-difference", "genetic") and (self.layers > 1 or self.colour):

@@ -27,13 +27,9 @@ if TYPE_CHECKING:
 COSINE_IMAGES = 1000
 
 
-def train_on_hardware(
-    recipe: "LightFieldRecipe", data: Dataset, checkpoints: Checkpoints
-) -> tuple[PyTree, Metrics]:
+def train_on_hardware(recipe: "LightFieldRecipe", data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
     config, camera = recipe.config, recipe.open_camera(checkpoints)
-    sample = data.train.take(
-        np.random.default_rng(config.seed).permutation(data.train.size)[: config.fine_tune_frames]
-    )
+    sample = data.train.take(np.random.default_rng(config.seed).permutation(data.train.size)[: config.fine_tune_frames])
     initial = recipe.initial_params(data)
     model: Device | None
     if config.method == "functional":
@@ -61,8 +57,7 @@ def train_on_hardware(
         recipe.example = recipe.layer_frames(model, believed, sample.inputs[:1]), captured
         scores = in_batches(partial(recipe.scores_through, model, believed), data.test.inputs, 2000)
         metrics |= {
-            f"surrogate_{name}": value
-            for name, value in recipe.task.measure(scores, data.test.targets).items()
+            f"surrogate_{name}": value for name, value in recipe.task.measure(scores, data.test.targets).items()
         }
         if isinstance(recipe.hardware, SimulatedRig) and config.method == "functional":
             metrics |= _gradient_cosines(recipe, recipe.hardware, model, initial, network, sample)
@@ -72,9 +67,7 @@ def train_on_hardware(
 def _surrogate(recipe: "LightFieldRecipe") -> Surrogate:
     config = recipe.config
     if config.surrogate == "fnn":
-        return FnnSurrogate(
-            config.image_side, recipe.colours, config.panels, config.cnn_depth, config.cnn_width
-        )
+        return FnnSurrogate(config.image_side, recipe.colours, config.panels, config.cnn_depth, config.cnn_width)
     if config.panels:
         return PanelSurrogate(config.bench, recipe.colours, config.panels)
     return LooseSurrogate(config.bench, recipe.colours, recipe.neuron_um)
@@ -94,13 +87,9 @@ def _fine_tune_last_layer(
     real = np.asarray(task.hidden(network, camera.device("statistics"), sample.inputs)[0])
     model = partial(learner.predict, fitted.z, fitted.tables)
     same, statistics = task.hidden(network, model, sample.inputs)
-    predicted = in_batches(
-        lambda images: task.hidden(network, model, images, statistics)[0], data.train.inputs, 2000
-    )
+    predicted = in_batches(lambda images: task.hidden(network, model, images, statistics)[0], data.train.inputs, 2000)
     # Each prediction takes on the error that the surrogate made for some captured image.
-    errors = (real - np.asarray(same))[
-        np.random.default_rng(config.seed).integers(len(real), size=len(predicted))
-    ]
+    errors = (real - np.asarray(same))[np.random.default_rng(config.seed).integers(len(real), size=len(predicted))]
     mixed = Split(
         np.concatenate([real, np.clip(predicted + errors, 0, 1)]),
         np.concatenate([sample.targets, data.train.targets]),
@@ -110,9 +99,7 @@ def _fine_tune_last_layer(
         return task.last_layer_loss(params, device, batch)[:2]
 
     def validate(params: PyTree) -> dict[str, float]:
-        measured = validate_on(
-            camera.device("validation"), task, params, data.validation, config.validation_frames
-        )
+        measured = validate_on(camera.device("validation"), task, params, data.validation, config.validation_frames)
         return {name.removeprefix("validation_"): value for name, value in measured.items()}
 
     training = Training(
@@ -144,9 +131,7 @@ def _gradient_cosines(
 
     believed = jax.jit(lambda params, batch: jax.grad(loss)(params["controls"], params, model, batch))
     true = jax.jit(
-        lambda faults, params, batch: jax.grad(loss)(
-            params["controls"], params, rig.true_device(faults), batch
-        )
+        lambda faults, params, batch: jax.grad(loss)(params["controls"], params, rig.true_device(faults), batch)
     )
     batch = sample.take(slice(COSINE_IMAGES))
     points = {"gradient_cosine": network, "gradient_cosine_at_start": initial}

@@ -1,6 +1,7 @@
 """Building a light-field network, and training it through the simulator or on hardware."""
 
 import math
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -66,8 +67,8 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         if config.task == "depth":
             return load_depth_dataset(config.data, **options)
         data = load_dataset(config.data, **options)
-        splits = (_relabelled(split, config, data.spec) for split in (data.train, data.validation, data.test))
-        return Dataset(*splits, spec=data.spec, fingerprint=data.fingerprint)  # type: ignore[misc]
+        parts = ("train", "validation", "test")
+        return replace(data, **{part: _relabelled(getattr(data, part), config, data.spec) for part in parts})  # type: ignore[arg-type]
 
     def load_test_split(self, source: str | Path, fingerprint: str) -> Split:
         if self.config.task == "depth":
@@ -118,25 +119,19 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
     @cached_property
     def nominal(self) -> Device:
         """The ideal optics, compiled."""
-        return partial(
-            jax.jit(lambda array, inputs, controls: self.simulator(array)(inputs, controls)), self.array
-        )
+        return partial(jax.jit(lambda array, inputs, controls: self.simulator(array)(inputs, controls)), self.array)
 
     def simulated_rig(self) -> LightFieldRig:
         config = self.config
         neuron_um = None if config.panels else self.neuron_um
-        return LightFieldRig(
-            config.bench, self.shapes, neuron_um, seed=config.rig_seed, severity=config.severity
-        )
+        return LightFieldRig(config.bench, self.shapes, neuron_um, seed=config.rig_seed, severity=config.severity)
 
     def scores_through(self, device: Device, params: PyTree, images: Any) -> Any:
         return self.task.outputs(params["network"], device, images, params.get("statistics"))
 
     @cached_property
     def _simulated(self) -> Any:
-        return jax.jit(
-            lambda array, params, images: self.scores_through(self.simulator(array), params, images)
-        )
+        return jax.jit(lambda array, params, images: self.scores_through(self.simulator(array), params, images))
 
     def simulated_scores(self, params: PyTree, images: np.ndarray) -> np.ndarray:
         return in_batches(partial(self._simulated, self.array, params), images, 2000)
@@ -144,9 +139,7 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
     def with_statistics(self, network: PyTree, device: Device, images: np.ndarray) -> PyTree:
         """A run's parameters: the network's, and the relays' statistics as `device` gives them on these images."""
         statistics = self.task.hidden(network, device, images)[1]
-        return {"network": network, "neuron_um": self.neuron_um} | (
-            {"statistics": statistics} if statistics else {}
-        )
+        return {"network": network, "neuron_um": self.neuron_um} | ({"statistics": statistics} if statistics else {})
 
     def initial_params(self, data: Dataset) -> PyTree:
         params = self.task.initial_params(self.config.seed)
@@ -156,18 +149,12 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
             params["log_amplification"] = jnp.log(sample.targets[sample.targets > 0].mean() / estimate.mean())
         return params
 
-    def train_through(
-        self, device_of: Any, tables: PyTree, data: Dataset, checkpoints: Checkpoints
-    ) -> PyTree:
+    def train_through(self, device_of: Any, tables: PyTree, data: Dataset, checkpoints: Checkpoints) -> PyTree:
         """Train the network through a differentiable device, `device_of(tables)`."""
         initial, task = self.initial_params(data), self.task
         sample = data.train.inputs[np.random.default_rng(0).permutation(data.train.size)[:STATISTICS_IMAGES]]
-        device = partial(
-            jax.jit(lambda tables, inputs, controls: device_of(tables)(inputs, controls)), tables
-        )
-        outputs = jax.jit(
-            lambda tables, params, images: self.scores_through(device_of(tables), params, images)
-        )
+        device = partial(jax.jit(lambda tables, inputs, controls: device_of(tables)(inputs, controls)), tables)
+        outputs = jax.jit(lambda tables, params, images: self.scores_through(device_of(tables), params, images))
         floor = self.config.keep_light * float(traced(task, initial, device, sample[:256])[-1].frames.mean())
 
         def loss(params: PyTree, tables: PyTree, batch: Split, step: Step) -> tuple[Array, Array]:
@@ -207,9 +194,7 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
 
     def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:
         measured = {f"test_{name}": value for name, value in self.task.measure(scores, test.targets).items()}
-        return measured | (
-            {"test_captures": test.size * self.config.layers} if self.hardware is not None else {}
-        )
+        return measured | ({"test_captures": test.size * self.config.layers} if self.hardware is not None else {})
 
     def layer_frames(self, device: Device, params: PyTree, images: np.ndarray) -> list[Capture]:
         return traced(self.task, params["network"], device, images, statistics=params.get("statistics"))
@@ -228,9 +213,7 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         if self.class_names:
             drawn["readout_layout"] = pictures.readout_layout(network["layout"], self.class_names)
         if self.hardware is not None:
-            drawn["accuracy_against_captures"] = pictures.against_captures(
-                {self.config.method: self.histories}
-            )
+            drawn["accuracy_against_captures"] = pictures.against_captures({self.config.method: self.histories})
         return drawn
 
     def result_figures(self, test: Split, scores: np.ndarray) -> dict[str, Figure]:
@@ -274,19 +257,12 @@ def _place_neurons(config: LightFieldConfig, rng: np.random.Generator) -> np.nda
         return bench.uniform_neurons(rng, config.neurons or 3 * bench.side**2)
     with reading(config.positions), Path(config.positions).open("rb") as file:
         neuron_um = np.lib.format.read_array(file, allow_pickle=False).astype(np.float64)
-    if (
-        neuron_um.ndim != 2
-        or neuron_um.shape[1] != 3
-        or not len(neuron_um)
-        or not np.isfinite(neuron_um).all()
-    ):
+    if neuron_um.ndim != 2 or neuron_um.shape[1] != 3 or not len(neuron_um) or not np.isfinite(neuron_um).all():
         raise OptisimError(
             f"{config.positions} must hold finite positions of shape (neurons, 3), not {neuron_um.shape}"
         )
     if np.any((neuron_um[:, 2] <= 0) | (neuron_um[:, 2] >= bench.depth_um)):
-        raise OptisimError(
-            f"{config.positions}: every z must lie between the planes, 0 and {bench.depth_um:g} µm"
-        )
+        raise OptisimError(f"{config.positions}: every z must lie between the planes, 0 and {bench.depth_um:g} µm")
     if np.ptp(neuron_um[:, :2]) < bench.pitch_um and len(neuron_um) > 4:
         raise OptisimError(
             f"{config.positions}: all neurons lie within one cell of {bench.pitch_um:g} µm. Are they in µm?"

@@ -49,32 +49,22 @@ class LightFieldTask:
         return optax.chain(optax.adam(learning_rate), optax.stateless(rescaled))
 
     def project(self, params: PyTree) -> PyTree:
-        return within_bounds(params) | {
-            "controls": jnp.where(self.dead, 1, jnp.clip(params["controls"], 0, 1))
-        }
+        return within_bounds(params) | {"controls": jnp.where(self.dead, 1, jnp.clip(params["controls"], 0, 1))}
 
-    def hidden(
-        self, params: PyTree, device: Device, images: Any, statistics: PyTree = None
-    ) -> tuple[Array, PyTree]:
+    def hidden(self, params: PyTree, device: Device, images: Any, statistics: PyTree = None) -> tuple[Array, PyTree]:
         """What the last layer shows, and the statistics that the relays used."""
         shown, kept = self._apply(params, statistics, "hidden_layers", device, images, measure=not statistics)
         return shown, kept.get("batch_stats", {})
 
     def outputs(self, params: PyTree, device: Device, images: Any, statistics: PyTree = None) -> Array:
-        return self._apply(
-            params, None, "last_layer", device, self.hidden(params, device, images, statistics)[0]
-        )[0][0]
+        return self._apply(params, None, "last_layer", device, self.hidden(params, device, images, statistics)[0])[0][0]
 
     def loss(self, params: PyTree, device: Device, batch: Split, step: Step) -> tuple[Array, Array]:
         return self.loss_and_level(params, device, batch, step)[:2]
 
-    def loss_and_level(
-        self, params: PyTree, device: Device, batch: Split, step: Step
-    ) -> tuple[Array, Array, Array]:
+    def loss_and_level(self, params: PyTree, device: Device, batch: Split, step: Step) -> tuple[Array, Array, Array]:
         shown = self.hidden(params, device, batch.inputs)[0]
-        return self.last_layer_loss(
-            params, device, Split(shown, batch.targets), FINAL_SOFTNESS**step.progress
-        )
+        return self.last_layer_loss(params, device, Split(shown, batch.targets), FINAL_SOFTNESS**step.progress)
 
     def last_layer_loss(
         self, params: PyTree, device: Device, batch: Split, softness: Any = None

@@ -43,20 +43,14 @@ class FunctionalNetwork(nn.Module):
         merge = jax.nn.softmax(self.param("merge", zeros, (RESOLUTIONS,), float))
         light = jnp.zeros(())
         for level, links in enumerate(tables["levels"]):
-            basis = links["light"] + 0.05 * self.param(
-                f"light_field_{level}", zeros, links["light"].shape, float
-            )
-            strength = links["kept"] * (
-                1 + 0.05 * self.param(f"neurons_{level}", zeros, links["kept"].shape, float)
-            )
+            basis = links["light"] + 0.05 * self.param(f"light_field_{level}", zeros, links["light"].shape, float)
+            strength = links["kept"] * (1 + 0.05 * self.param(f"neurons_{level}", zeros, links["kept"].shape, float))
             for cells, cell, weight in zip(_pooled(opening, 2**level), links["cell"], strength, strict=True):
                 basis *= 1 - weight * (1 - cells[cell]) - (1 - jnp.sign(weight)) / 2
             light += merge[level] * 4**level * matmul(_pooled(inputs, 2**level), basis)
 
         gain = self.param("gain", zeros, (), float)
-        frames = features = (light * jnp.exp(gain) * tables["ray_peak"] / tables["peak"]).reshape(
-            *inputs.shape, 1
-        )
+        frames = features = (light * jnp.exp(gain) * tables["ray_peak"] / tables["peak"]).reshape(*inputs.shape, 1)
         for _ in range(self.depth - 1):
             features = nn.relu(nn.Conv(self.width, (3, 3))(features))
         if self.depth:
@@ -81,14 +75,10 @@ class FnnSurrogate(Surrogate):
         return each_colour(shine, self.colours, inputs, controls)
 
     def start(self, key: PRNGKeyArray, camera: Camera, captures: list[Capture]) -> tuple[PyTree, PyTree]:
-        tables = self.measure_connections(camera) | {
-            "peak": max(capture.frames.max() for capture in captures)
-        }
+        tables = self.measure_connections(camera) | {"peak": max(capture.frames.max() for capture in captures)}
         tables = jax.tree.map(jnp.asarray, tables)
         plane = (self.side, self.side)
-        z = jax.jit(self.module.init)(key, tables, jnp.zeros((1, *plane)), jnp.zeros((self.panels, *plane)))[
-            "params"
-        ]
+        z = jax.jit(self.module.init)(key, tables, jnp.zeros((1, *plane)), jnp.zeros((self.panels, *plane)))["params"]
         return [z] * self.colours, tables
 
     def measure_connections(self, camera: Camera) -> dict[str, Any]:
@@ -100,9 +90,7 @@ class FnnSurrogate(Surrogate):
         probes[np.arange(len(sources)), *sources.T] = 1
 
         def shown(name: str, controls: np.ndarray) -> np.ndarray:
-            inputs, controls = (
-                a if self.colours == 1 else np.stack([a] * 3, axis=-1) for a in (probes, controls)
-            )
+            inputs, controls = (a if self.colours == 1 else np.stack([a] * 3, axis=-1) for a in (probes, controls))
             frames = (
                 camera.capture(f"quadtree-{name}", inputs, controls)
                 .frames.reshape(len(probes), side**2, -1)
@@ -127,9 +115,7 @@ class FnnSurrogate(Surrogate):
         levels = []
         for level, threshold in enumerate(THRESHOLDS):
             block, cells = 2**level, -(-side // 2**level)
-            centre = np.minimum(
-                np.indices((cells, cells)).reshape(2, -1).T * block + (block - 1) / 2, side - 1
-            )
+            centre = np.minimum(np.indices((cells, cells)).reshape(2, -1).T * block + (block - 1) / 2, side - 1)
             light = spread[*np.rint(pixel - centre[:, None] + side - 1).astype(int).transpose(2, 0, 1)]
             hits = np.stack([(centre @ fit[:2])[:, None] + pixel @ fit[2:4] + fit[4] for fit in crossing])
             row, column = np.moveaxis(np.clip((hits + 0.5) // block, 0, cells - 1).astype(np.int32), -1, 0)
@@ -144,12 +130,9 @@ class FnnSurrogate(Surrogate):
         for bit in reversed(range((self.side - 1).bit_length())):
             quadrant = 2 * (rows >> bit & 1) + (columns >> bit & 1)
             closed = [
-                np.where((np.arange(self.panels) == panel)[:, None, None] & (quadrant == q), 0.0, 1.0)
-                for q in range(4)
+                np.where((np.arange(self.panels) == panel)[:, None, None] & (quadrant == q), 0.0, 1.0) for q in range(4)
             ]
-            darkest = np.argmin(
-                [shown(f"{panel}-{bit}-{q}", controls) for q, controls in enumerate(closed)], axis=0
-            )
+            darkest = np.argmin([shown(f"{panel}-{bit}-{q}", controls) for q, controls in enumerate(closed)], axis=0)
             cell = 2 * cell + np.stack(np.divmod(darkest, 2), axis=-1)
         return cell
 

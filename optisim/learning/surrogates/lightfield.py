@@ -64,9 +64,7 @@ class LightFieldSurrogate(Surrogate):
         shown = (level * jnp.exp(0.1 * z["source_gain"]) + 0.01 * z["source_black"]).reshape(len(inputs), -1)
 
         smooth = crossing_weights(np.linspace(-1, 1, 2 * side - 1) * (ANGLE_KNOTS - 1) / 2, ANGLE_KNOTS)
-        by_angle = (
-            tables["by_angle"] + 0.5 * sample_panel(z["angle_coarse"], smooth, smooth) + 0.2 * z["angle_fine"]
-        )
+        by_angle = tables["by_angle"] + 0.5 * sample_panel(z["angle_coarse"], smooth, smooth) + 0.2 * z["angle_fine"]
         gain = sample_panel(by_angle, tables["angle_of_pair"], tables["angle_of_pair"])
         light = matmul(shown, rays_to_matrix(gain * self.along_rays(z, planes))) * tables["exposure"]
         stray = matmul(matmul(shown, (tables["stray"] + z["stray_from"]) / side**2), 0.1 * z["stray_to"])
@@ -85,12 +83,12 @@ class LightFieldSurrogate(Surrogate):
         # signal^gamma, but straight near zero, and unchanged when the correction is zero.
         signal = signal * jnp.exp(0.3 * z["camera_gamma"] * jnp.log(jnp.abs(signal) + toe))
         frames = (signal + 0.01 * z["black"] + 0.003 * z["pixel_black"]) * tables["peak"]
-        frames = jnp.minimum(frames, tables["ceiling"] + 0.02 * (frames - tables["ceiling"]))
-        return frames
+        # Saturation keeps a little slope, so that a prediction can find its way back down.
+        return jnp.minimum(frames, tables["ceiling"] + 0.02 * (frames - tables["ceiling"]))
 
     def penalty(self, z: PyTree) -> Array:
         fine = ("source_gain", "pixel_black", "angle_fine", "cell_offset", "cell_gain", "cell_floor")
-        return 2e-4 * sum(jnp.abs(colour[name]).mean() for colour in z for name in fine)
+        return 2e-4 * jnp.array([jnp.abs(colour[name]).mean() for colour in z for name in fine]).sum()
 
     def start(self, key: PRNGKeyArray, camera: Camera, captures: list[Capture]) -> tuple[PyTree, PyTree]:
         side, plane = self.bench.side, (self.bench.side,) * 2
@@ -113,10 +111,7 @@ class LightFieldSurrogate(Surrogate):
             "peak": peak,
             "ceiling": np.inf,
         }
-        grey = [
-            Capture(*(part if self.colours == 1 else part[..., 1] for part in capture))
-            for capture in captures
-        ]
+        grey = [Capture(*(part if self.colours == 1 else part[..., 1] for part in capture)) for capture in captures]
         z, tables = self._align(z, jax.tree.map(jnp.asarray, tables), grey)
         clipped = np.mean(frames == peak) > 1e-4
         tables["ceiling"] = jnp.asarray(peak if clipped else 1.0 if peak <= 1 else 1e3 * peak, float)

@@ -51,9 +51,7 @@ class LooseSurrogate(LightFieldSurrogate):
         depth = jnp.clip(moved[:, 2], self.slab_z[0], self.slab_z[-1]) - self.slab_z.mean()
         in_z = crossing_weights(depth / (self.slab_z[1] - self.slab_z[0]), self.SLABS)
         slabs = einsum("nsy,nx->syx", (absorbance[:, None] * in_z)[:, :, None] * in_y[:, None], in_x)
-        sharpen = np.eye(cells) - 0.3 * z["sharpen"] * (
-            np.eye(cells, k=1) + np.eye(cells, k=-1) - 2 * np.eye(cells)
-        )
+        sharpen = np.eye(cells) - 0.3 * z["sharpen"] * (np.eye(cells, k=1) + np.eye(cells, k=-1) - 2 * np.eye(cells))
         return einsum("yh,shw,xw->syx", sharpen, slabs, sharpen)
 
     def along_rays(self, z: PyTree, planes: Array) -> Array:

@@ -51,8 +51,7 @@ class PanelSurrogate(LightFieldSurrogate):
 
         def spread(values: Array, share: Array) -> Array:
             rows, columns = (
-                np.eye(side) + 0.1 * s * (np.eye(side, k=1) + np.eye(side, k=-1) - 2 * np.eye(side))
-                for s in share
+                np.eye(side) + 0.1 * s * (np.eye(side, k=1) + np.eye(side, k=-1) - 2 * np.eye(side)) for s in share
             )
             return sample_panel(values, rows, columns)
 
@@ -93,7 +92,5 @@ class PanelSurrogate(LightFieldSurrogate):
 def _cubic_weights(at: Array, position: np.ndarray) -> Array:
     """Keys's interpolation, which blurs less than linear, with the edge values continued outwards."""
     d = jnp.abs(jnp.clip(at, position[0], position[-1])[..., None] - position)
-    weights = jnp.where(
-        d < 1, (1.5 * d - 2.5) * d**2 + 1, jnp.where(d < 2, ((2.5 - 0.5 * d) * d - 4) * d + 2, 0)
-    )
+    weights = jnp.where(d < 1, (1.5 * d - 2.5) * d**2 + 1, jnp.where(d < 2, ((2.5 - 0.5 * d) * d - 4) * d + 2, 0))
     return weights / weights.sum(axis=-1, keepdims=True)
