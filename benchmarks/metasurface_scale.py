@@ -4,6 +4,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+from itertools import pairwise
 
 from metasurface_step import step_timer
 from timing import report, side_by_side
@@ -30,7 +31,7 @@ def main():
         steps = max(3, 10**6 // side**2)
         contenders[side**2] = step_timer(recipe.loss, recipe.initial_params(), recipe.geometry, data.train, steps)
     times = side_by_side(contenders, rounds=3)
-    ratios = [times[large**2] / times[small**2] for small, large in zip(SIDES, SIDES[1:], strict=False)]
+    ratios = [times[large**2] / times[small**2] for small, large in pairwise(SIDES)]
     report(
         step_ms={count: round(1e3 * time, 2) for count, time in times.items()},
         time_ratio_for_9x_apertures=[round(ratio, 1) for ratio in ratios],

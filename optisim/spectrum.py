@@ -48,7 +48,7 @@ class BankFile(Settings):
             fsr = microring.free_spectral_range_um(np.mean(self.channel_um), max(self.radius_um), self.n_group)
             if np.ptp(self.channel_um) >= fsr:
                 raise OptisimError(
-                    f"channel_um spans {np.ptp(self.channel_um):.4g} µm, so channels alias across the FSR of {fsr:.4g} µm"
+                    f"channel_um spans {np.ptp(self.channel_um):.4g} µm, and aliases across the FSR of {fsr:.4g} µm"
                 )
 
     def spectrum(self) -> dict[str, np.ndarray]:

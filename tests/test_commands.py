@@ -180,5 +180,5 @@ def test_reproduce_prints_ours_beside_the_papers(few_digits, cli, refused, tmp_p
 
 
 def test_importing_changes_no_jax_setting():
-    code = "import jax; before = dict(jax.config.values); import optisim; assert all(jax.config.values[k] == v for k, v in before.items())"
+    code = "import jax; old = dict(jax.config.values); import optisim; assert old.items() <= jax.config.values.items()"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -71,9 +71,7 @@ class BenchRecipe(Recipe[B]):
         if self.hardware is not None:
             return self.captured_scores(Camera(self.hardware).device("scores"), params, images)
         if self.config.hardware:
-            raise OptisimError(
-                f"this run was trained on the hardware {self.config.hardware!r} and is measured on it: pass --hardware again"
-            )
+            raise OptisimError(f"this run is measured on the hardware {self.config.hardware!r}: pass --hardware again")
         return self.simulated_scores(params, images)
 
     def final_scores(self, params: PyTree, test: Split) -> np.ndarray:

@@ -150,9 +150,7 @@ class MicroringRecipe(Recipe[MicroringConfig]):
         banks = self.on_chip(params)[1].values()
         unreached = sum(int(layer.unreached) for layer in banks)
         if unreached:
-            say(
-                f"warning: {unreached} weights were not reached; the accuracy is that of the weights that the rings give"
-            )
+            say(f"warning: {unreached} weights were not reached; the accuracy is for what the rings give")
         return super().evaluate(params, test, scores) | {
             "digital_accuracy": accuracy(self.digital_scores(params, test.inputs), test.targets),
             "unreached_weights": unreached,

@@ -28,7 +28,7 @@ class PercolationLayer(nn.Module):
     def __call__(
         self, key: PRNGKeyArray, inputs: Float[Array, "batch inputs"] | Stream, bits: int = 32
     ) -> Array | Stream:
-        """Streams give streams, as the device does. Probabilities give firing rates over `bits` trials, with a gradient."""
+        """Streams give streams, as on the device. Probabilities give differentiable rates over `bits` trials."""
         count = inputs.words.shape[1] if isinstance(inputs, Stream) else inputs.shape[1]
 
         def wire() -> Array:

@@ -66,7 +66,7 @@ class RingChip(Settings):
         if self.rings > 1 and self.rings * self.channel_spacing > self.finesse:
             raise OptisimError(
                 f"{self.rings} channels {self.channel_spacing:g} linewidths apart alias across the free spectral "
-                f"range of {self.finesse:.1f} linewidths: use fewer rings, a smaller channel_spacing or a weaker coupling"
+                f"range of {self.finesse:.1f} linewidths: lower rings, channel_spacing or coupling"
             )
 
     @property

@@ -70,7 +70,7 @@ def reproduce(study: Study) -> None:
             study.report(f"simulator, recognising '{name}'", data, ours, target=target, paper=f"{paper} (real rig)")
     if study.wants("depth"):
         metrics = train("four-layer", "depth", "synthetic-depth").metrics
-        ours = f"relative squared error {metrics['test_depth_error']:.4f}; the mean map's is {metrics['mean_map_depth_error']:.4f}"
+        ours = "error {test_depth_error:.4f}; the mean map's is {mean_map_depth_error:.4f}".format(**metrics)
         study.report("simulator, depth, four layers", "synthetic-depth", ours, target="half the mean map's")
 
     on_mild = {}

@@ -88,7 +88,8 @@ def _on_optics(study: Study, run: Run) -> None:
             accuracy(recipe.noisy_scores(realised, test.inputs, noise), test.targets) for noise in (0, *NOISE)
         )
         counts = devices["devices"]
-        ours = f"{percent(quiet)}; {counts['ring']:,} weights, {counts['detector']:,} detectors, {devices['power_mw'] / 1000:,.0f} W"
+        ours = f"{percent(quiet)}; {counts['ring']:,} weights, {counts['detector']:,} detectors"
+        ours += f", {devices['power_mw'] / 1000:,.0f} W"
         study.report(f"MLP on optics: {name}", DATA[0], ours)
         against_noise[name] = NOISE, noisy
     study.draw(

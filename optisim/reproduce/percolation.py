@@ -72,7 +72,8 @@ def _paper_curves(study: Study) -> None:
         if ax is axes[1]:
             paper = f"a = {PAPER_A}, b = {PAPER_B}"
             lines[f"the paper's fit: {paper}"] = P, expit(-PAPER_A * P - PAPER_B)
-            ours += f": the paper's device is {PAPER_A / a:.2f}× as steep, with its midpoint at {-PAPER_B / PAPER_A:.2f}, not {-b / a:.2f}"
+            ours += f": the paper's device is {PAPER_A / a:.2f}× as steep"
+            ours += f", with its midpoint at {-PAPER_B / PAPER_A:.2f}, not {-b / a:.2f}"
         draw_curves(ax, lines, xlabel="probability that a cell is lit", ylabel="firing probability", title=name)
         study.report(f"sigmoid fit, {name}", "", ours, paper=paper)
     study.draw("curves", figure)

@@ -1,0 +1,33 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from optisim.spectrum import read_bank
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in blocks(page, "python"):
+        exec(block, names)
+    assert len(names) > 1
+
+
+def test_the_example_bank_is_valid(tmp_path):
+    (tmp_path / "bank.toml").write_text(blocks(ROOT / "docs/microring.md", "toml")[0], encoding="utf-8")
+    assert len(read_bank(tmp_path / "bank.toml").spectrum()["drop"]) == 3
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
