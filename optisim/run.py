@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from optisim.data import Split
-from optisim.data.dataset import checked_images
+from optisim.data.dataset import Provenance, checked_images
 from optisim.data.images import fit_images, full_scale, read_image
 from optisim.errors import OptisimError
 from optisim.experiments import recipe_for
@@ -32,7 +32,7 @@ class Run:
 
     def test_split(self, data: str | Path | None = None) -> Split:
         fingerprint = RunFolder(self.path).manifest()["data_sha256"]
-        return self.recipe.load_test_split(data or self.config.data, fingerprint)
+        return self.recipe.load_test_split(data or self.config.data, Provenance(self.config.data, fingerprint))
 
     def evaluate(self, data: str | Path | None = None) -> Metrics:
         """`metrics`, with the test figures measured again, on the run's own data or on `data`."""
@@ -50,8 +50,12 @@ class Run:
         if len(items) and isinstance(items[0], str | Path):
             inputs = np.concatenate([fit_images(read_image(path)[None], shape) for path in items])
         else:
-            stack = checked_images(np.asarray(items), "the input")
-            inputs = fit_images(stack, shape, full_scale(stack.max()))
+            stack = np.asarray(items)
+            alone = stack.ndim == 2 or (
+                stack.ndim == 3 and stack.shape[2] in (1, 3, 4) and stack.shape[1:] != shape[:2]
+            )
+            stack = checked_images(stack[None] if alone else stack, "the input")
+            inputs = fit_images(stack, shape, full_scale(stack.max(), self.recipe.spec.full_scale))
         return self.recipe.scores(self.params, inputs)
 
     def predict(self, images: Iterable[str | Path] | np.ndarray) -> list[str]:

@@ -48,12 +48,6 @@ class Settings:
         """The settings that this class inherits from `kind`, on their own."""
         return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
 
-    def refuse_unused(self, *names: str, unless: str) -> None:
-        """Raise if a setting that has no effect here was moved from its default."""
-        for field in dataclasses.fields(self):
-            if field.name in names and getattr(self, field.name) != field.default:
-                raise OptisimError(f"{field.name} has no effect unless {unless}; leave it at {field.default!r}")
-
 
 def _checked(name: str, value: Any, kind: Any, limits: Mapping[str, float]) -> Any:
     if get_origin(kind) is tuple:

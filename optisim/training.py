@@ -1,8 +1,8 @@
 """From a configuration to a finished run folder."""
 
 import platform
+import re
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
 
 import jax
@@ -23,12 +23,11 @@ PACKAGES = ("optisim-jax", "jax", "jaxlib", "flax", "optax", "numpy")
 
 
 def default_folder(system: str, *, latest: bool) -> Path:
-    """The first free one of runs/SYSTEM, runs/SYSTEM-2 and so on, or the last one that is taken."""
-    paths = (Path("runs", system if n == 1 else f"{system}-{n}") for n in count(1))
-    previous = None
-    while (path := next(paths)).exists():
-        previous = path
-    return previous if latest and previous else path
+    """Runs go to runs/SYSTEM, runs/SYSTEM-2 and so on. This is the next of them, or the `latest` there is."""
+    matches = (re.fullmatch(rf"{system}(?:-(\d+))?", path.name) for path in Path("runs").glob(f"{system}*"))
+    last = max((int(match[1] or 1) for match in matches if match), default=0)
+    number = max(1, last + (not latest))
+    return Path("runs", system if number == 1 else f"{system}-{number}")
 
 
 def train(
@@ -63,9 +62,11 @@ def train(
             return load_run(folder.path, hardware=hardware)
     elif not folder.exists:
         folder.check_vacant()
-    elif (folder.started or folder.finished) and not overwrite:
+    elif folder.holds_work and not overwrite:
         raise OptisimError(f"{folder.path} already holds a run: pass --resume or --overwrite, or choose another --out")
 
+    if not resume:
+        config.check_effects()
     checkpoints = Checkpoints(folder.path / "checkpoint")
     recipe_type = recipe_for(config.system)
     data = recipe_type.load_data(config)

@@ -13,6 +13,7 @@ from references import metasurface_intensity
 
 import optisim
 from optisim.runs.folder import RunFolder
+from optisim.training import default_folder
 
 SMALL = ["--apertures", 784, "--detector-distance-um", 300, "--epochs", 6, "--batch-size", 50]
 
@@ -165,7 +166,7 @@ def test_damaged_runs_and_images_are_named(run, refused, tmp_path):
     copy = shutil.copytree(run.path, tmp_path / "copy")
     np.savez(copy / "params.npz", phase_rad=np.array([print], object))
     assert "allow_pickle" in refused("evaluate", copy)
-    (copy / "run.json").write_text('{"format_version": 99}')
+    (copy / "run.json").write_text('{"format_version": 99, "data_sha256": ""}')
     assert "upgrade optisim" in refused("evaluate", copy)
 
 
@@ -182,3 +183,31 @@ def test_reproduce_prints_ours_beside_the_papers(few_digits, cli, refused, tmp_p
 def test_importing_changes_no_jax_setting():
     code = "import jax; old = dict(jax.config.values); import optisim; assert old.items() <= jax.config.values.items()"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_another_programs_run_json_does_not_make_a_folder_ours(refused, tmp_path):
+    (tmp_path / "run.json").write_text('{"tool": "other"}')
+    (tmp_path / "checkpoint").mkdir()
+    assert "not a run folder" in refused("train", "metasurface", "--out", tmp_path)
+    assert (tmp_path / "checkpoint").exists()
+
+
+def test_default_folders_count_on_from_the_highest(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert default_folder("microring", latest=True).name == "microring"
+    (tmp_path / "runs/microring-3").mkdir(parents=True)
+    assert [default_folder("microring", latest=latest).name for latest in (True, False)] == [
+        "microring-3",
+        "microring-4",
+    ]
+
+
+def test_evaluation_never_takes_training_images_and_keeps_their_scale(digits, tmp_path):
+    images, labels = digits["x_train"][:100] / 250, digits["y_train"][:100]
+    np.savez(tmp_path / "d.npz", x=images, y=labels)
+    run = optisim.train(optisim.MetasurfaceConfig(data=tmp_path / "d.npz", apertures=16, epochs=1), tmp_path / "run")
+    assert (run.test_split().size, run.test_split().inputs.max()) == (20, pytest.approx(1))
+    np.testing.assert_allclose(run.scores(np.stack([images[0]] * 3, axis=-1)), run.scores(images[:1]), atol=1e-6)
+    np.savez(tmp_path / "d.npz", x=images[1:], y=labels[1:])
+    with pytest.raises(optisim.OptisimError, match="changed since training"):
+        run.evaluate()

@@ -241,3 +241,11 @@ def test_a_prepared_tfds_data_set_reads_like_its_arrays(small, clean, tmp_path, 
         check_data=False,
     )
     assert_same(load_dataset("tfds:few_digits"), clean)
+
+
+def test_parts_with_other_names_are_not_read_as_classes(tmp_path):
+    for name in ("training_set/cat", "training_set/dog", "test_set/cat", "test_set/dog"):
+        (tmp_path / name).mkdir(parents=True)
+        Image.new("L", (4, 4)).save(tmp_path / name / "0.png")
+    with pytest.raises(OptisimError, match="one part of a split"):
+        load_dataset(tmp_path)

@@ -42,6 +42,9 @@ def test_a_dark_or_saturated_camera_is_reported_and_tried_again(rng, tmp_path):
     camera = Camera(driver(lambda x, c: x), tmp_path)
     camera.check_exposure(inputs, controls)
     assert camera.frames_taken() == 16
+    camera.hardware.capture = lambda x, c: 0.003 * rng.random(x.shape)
+    with pytest.raises(OptisimError, match="went dark"):
+        camera.capture("later", rng.random((20, 4)), controls)
 
 
 def test_only_values_in_range_reach_the_driver_which_cannot_alter_the_record():

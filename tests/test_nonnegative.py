@@ -102,7 +102,7 @@ def test_convolutions_convert_exactly(dimensions, padding, stride, dilation, gro
             feature_group_count=groups,
             **spread,
         )(x)
-        x = pool(activation(norm(x)), (2,) * dimensions, padding="SAME")
+        x = norm(pool(activation(norm(x)), (2,) * dimensions, padding="SAME"))
         return nn.Dense(3)(x.reshape(len(x), -1))
 
     check_equivalent(body, (5,) * dimensions + (2,))
@@ -127,8 +127,8 @@ def test_recurrent_networks_convert_exactly(first, second, flag):
         (lambda x: nn.ConvTranspose(2, (2,))(x), "ConvTranspose_0"),
         (lambda x: nn.Dense(2)(x) @ jnp.array([[1.0], [-1.0]]), "dot_general outside its layers"),
         (lambda x: nn.BatchNorm(use_running_average=False)(nn.Dense(2)(x)), "BatchNorm_0.*running averages"),
-        (lambda x: nn.Conv(2, (2,))(norm(x)), "BatchNorm_0.*directly follow"),
-        (lambda x: (lambda z: z + 9 * norm(z))(nn.Dense(2)(x)), "before and after"),
+        (lambda x: nn.Conv(2, (2,))(norm(x)), "BatchNorm_0.*padded convolution"),
+        (lambda x: (lambda z: z + 9 * norm(z))(nn.Dense(2)(x)), "BatchNorm_0: the outputs would change"),
     ],
 )
 def test_what_cannot_be_converted_is_refused_by_name(body, message):

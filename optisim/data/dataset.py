@@ -3,7 +3,8 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,14 @@ class DataSpec:
 
     image_shape: tuple[int, int, int]
     class_names: tuple[str, ...]
+    full_scale: float = field(default=1.0, compare=False)  # the value in the training arrays that meant full light
+
+
+class Provenance(NamedTuple):
+    """The data that a run was trained on."""
+
+    source: str
+    fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -77,7 +86,11 @@ def to_dataset(raw: RawData, *, validation_fraction: float, colour: bool, image_
     names = tuple(sorted(map(str, np.unique(parts["train"].targets)), key=natural_order))
     if len(names) < 2:
         raise OptisimError(f"{raw.source} has only one class, '{names[0]}'; a classifier needs two or more")
-    spec = DataSpec((image_side or height, image_side or width, 3 if colour and channels == 3 else 1), names)
+    spec = DataSpec(
+        (image_side or height, image_side or width, 3 if colour and channels == 3 else 1),
+        names,
+        full_scale(max(part.inputs.max() for part in parts.values())),
+    )
     return split_dataset(_conformed(raw.source, parts, spec), spec, raw.fingerprint(), validation_fraction)
 
 
@@ -87,11 +100,24 @@ def split_dataset(parts: dict[str, Split], spec: DataSpec, fingerprint: str, val
     return Dataset(train, validation, test, spec, fingerprint)
 
 
-def to_test_split(raw: RawData, spec: DataSpec, *, trained_on: bool) -> Split:
-    """The test images as a trained device sees them. New data that sets none apart is tested whole."""
+def to_test_split(raw: RawData, spec: DataSpec, trained_on: Provenance) -> Split:
+    """The test images as a trained device sees them."""
     name = "test" if "test" in raw.parts else "train"
-    split = _conformed(raw.source, {name: _checked_parts(raw)[name]}, spec)[name]
-    return hold_out(split, TEST_SHARE)[1] if name == "train" and trained_on else split
+    return unseen(_conformed(raw.source, {name: _checked_parts(raw)[name]}, spec)[name], raw, trained_on)
+
+
+def unseen(split: Split, raw: RawData, trained_on: Provenance) -> Split:
+    """Of data that sets no test part apart: what the run held out of its own, or all of any other."""
+    if "test" in raw.parts:
+        return split
+    if raw.fingerprint() == trained_on.fingerprint:
+        return hold_out(split, TEST_SHARE)[1]
+    if Path(raw.source).resolve() == Path(trained_on.source).resolve():
+        raise OptisimError(
+            f"the data in {raw.source} has changed since training, so its test images can no longer be told from "
+            "its training images: give other images as --data"
+        )
+    return split
 
 
 def _checked_parts(raw: RawData) -> dict[str, Split]:
@@ -152,7 +178,7 @@ def _conformed(source: str, parts: dict[str, Split], spec: DataSpec) -> dict[str
     """Intensities in [0, 1] at the device's size, and labels as indices into its classes."""
     values = sum(part.size for part in parts.values()) * np.prod(spec.image_shape, dtype=float)
     require_memory(16 * values, f"the data set {source}", "set a smaller image_side")
-    scale = full_scale(max(part.inputs.max() for part in parts.values()))
+    scale = full_scale(max(part.inputs.max() for part in parts.values()), spec.full_scale)
     index = {name.casefold(): i for i, name in enumerate(spec.class_names)}
     index |= {name: i for i, name in enumerate(spec.class_names)}
     conformed = {}

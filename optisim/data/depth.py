@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from optisim.data.dataset import (
-    TEST_SHARE,
     Dataset,
     DataSpec,
+    Provenance,
     RawData,
     Split,
     checked_images,
-    hold_out,
     split_dataset,
+    unseen,
 )
 from optisim.data.folders import PARTS, files_below
 from optisim.data.formats import read_npz
@@ -34,11 +34,9 @@ def load_depth_dataset(
     return split_dataset(raw.parts, spec, raw.fingerprint(), validation_fraction)
 
 
-def load_depth_test_split(source: str, spec: DataSpec, fingerprint: str) -> Split:
+def load_depth_test_split(source: str, spec: DataSpec, trained_on: Provenance) -> Split:
     raw = _read(source, spec)
-    if "test" in raw.parts:
-        return raw.parts["test"]
-    return hold_out(raw.parts["train"], TEST_SHARE)[1] if raw.fingerprint() == fingerprint else raw.parts["train"]
+    return unseen(raw.parts["test" if "test" in raw.parts else "train"], raw, trained_on)
 
 
 def _read(source: str, spec: DataSpec) -> RawData:

@@ -53,6 +53,7 @@ def _list_pictures(folder: Path) -> dict[str, list[tuple[Path, str]]]:
         if roots and len(roots) == len(subfolders):
             raise OptisimError(f"{roots[0][1]} needs a subfolder of images for each class")
         roots = [("train", folder)]
+    _refuse_unknown_parts(folder, subfolders, [root for _, root in roots])
     listing: dict[str, list[tuple[Path, str]]] = {}
     for part, root in roots:
         for class_folder in filter(Path.is_dir, visible(root)):
@@ -60,6 +61,14 @@ def _list_pictures(folder: Path) -> dict[str, list[tuple[Path, str]]]:
             if pictures:
                 listing.setdefault(part, []).extend((picture, class_folder.name) for picture in pictures)
     return listing
+
+
+def _refuse_unknown_parts(folder: Path, subfolders: list[Path], roots: list[Path]) -> None:
+    """Folders that hold the same classes are parts of a split, and must not be dropped or read as classes."""
+    inside = {sub: {entry.name.lower() for entry in visible(sub) if entry.is_dir()} for sub in subfolders}
+    for sub in (sub for sub in subfolders if sub not in roots and len(inside[sub]) > 1):
+        if any(other != sub and inside[other] == inside[sub] for other in subfolders):
+            raise OptisimError(f"{sub} looks like one part of a split: name the parts of {folder} train and test")
 
 
 def _commonest_size(paths: list[Path]) -> tuple[int, int]:

@@ -13,9 +13,17 @@ FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM")
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pgm", ".ppm"}
 
 
-def full_scale(peak: float) -> float:
-    """What stands for full intensity among numbers that do not say: 1, 255 or 65,535, else the peak."""
-    return next((scale for scale in (1.0, 255.0, 65535.0) if peak <= scale), float(peak))
+def full_scale(peak: float, in_training: float = 0.0) -> float:
+    """What stands for full intensity among numbers that do not say.
+
+    It is the training data's scale if they fit that, else 1, 255 or 65,535 if they fill a quarter of it,
+    else their peak.
+    """
+    if peak <= 1 and not 1 < in_training < 2:
+        return 1.0
+    if in_training / 64 < peak <= in_training:
+        return in_training
+    return next((scale for scale in (255.0, 65535.0) if scale / 4 < peak <= scale), max(1.0, float(peak)))
 
 
 def open_image(path: str | Path) -> Image.Image:
@@ -30,7 +38,8 @@ def read_image(path: str | Path) -> np.ndarray:
             grey = np.asarray(image, np.float32)[..., None]
             if not (np.isfinite(grey).all() and grey.min() >= 0):
                 raise OptisimError(f"{path} holds NaN or negative intensities")
-            return grey / np.float32(65535 if image.mode.startswith("I;16") else full_scale(grey.max()))
+            sixteen_bit = image.mode.startswith("I;16") or (file.format == "PPM" and image.mode == "I")
+            return grey / np.float32(65535 if sixteen_bit else full_scale(grey.max()))
         rgba = np.asarray(image.convert("RGBA"), np.float32) / np.float32(255)
     light = rgba[..., :3] * rgba[..., 3:]
     if not light.any() and np.ptp(rgba[..., 3]) > 0:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from optisim.data import formats
-from optisim.data.dataset import Dataset, DataSpec, RawData, Split, to_dataset, to_test_split
+from optisim.data.dataset import Dataset, DataSpec, Provenance, RawData, Split, to_dataset, to_test_split
 from optisim.data.download import DOWNLOADS, download
 from optisim.data.folders import read_image_folder, visible
 from optisim.data.tfds import read_tfds
@@ -37,10 +37,10 @@ def load_dataset(
     return to_dataset(raw, validation_fraction=validation_fraction, colour=colour, image_side=image_side)
 
 
-def load_test_split(source: str | Path, spec: DataSpec, fingerprint: str) -> Split:
+def load_test_split(source: str | Path, spec: DataSpec, trained_on: Provenance) -> Split:
     """The images to test a trained device on. Its own data set never yields images that it trained on."""
     raw = _read(str(source), spec.image_shape[2] == 3, spec.image_shape[:2])
-    return to_test_split(raw, spec, trained_on=raw.fingerprint() == fingerprint)
+    return to_test_split(raw, spec, trained_on)
 
 
 def existing_path(source: str, names: tuple[str, ...] = NAMES) -> Path:

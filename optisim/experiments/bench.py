@@ -27,7 +27,7 @@ class BenchConfig(Config, FunctionalTraining):
     rig_seed: int = setting(0, "simulated rig: draws its faults", at_least=0)
     severity: float = setting(1.0, "simulated rig: size of its faults; 1 is mild and 3 harsh", at_least=0, at_most=6)
 
-    def check(self) -> None:
+    def check_effects(self) -> None:
         if self.hardware != SIMULATED:
             self.refuse_unused("rig_seed", "severity", unless="hardware is simulated")
         if not self.hardware:

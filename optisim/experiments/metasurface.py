@@ -78,12 +78,10 @@ class MetasurfaceConfig(Config):
     }
 
     def check(self) -> None:
-        if self.detection == "direct":
-            self.refuse_unused("pairs", "surfaces", unless="detection is differential")
-        elif 2 * self.pairs % self.surfaces:
-            raise OptisimError(
-                f"{self.surfaces} surfaces cannot share the {2 * self.pairs} detectors of a class evenly"
-            )
+        if self.detection == "direct" and (self.pairs, self.surfaces) != (1, 1):
+            raise OptisimError("pairs and surfaces have no effect unless detection is differential: set both to 1")
+        if self.rails % self.surfaces:
+            raise OptisimError(f"{self.surfaces} surfaces cannot share the {self.rails} detectors of a class evenly")
 
     @property
     def rails(self) -> int:

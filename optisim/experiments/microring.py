@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import jax
 import numpy as np
+import optax
 from jaxtyping import Array, PyTree
 from matplotlib.figure import Figure
 
@@ -26,6 +27,7 @@ from optisim.runs.checkpoint import Checkpoints
 from optisim.settings import setting
 
 IMPORTANCE_IMAGES = 2000
+WEIGHT_DECAY = 0.03
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +40,7 @@ class MicroringConfig(PowerTable, RingChip, Config):
     kernel_size: int = setting(3, "side of a kernel", at_least=1)
     keep_kernels: int = setting(4, "kernels left in all after pruning; 0 prunes none", at_least=0)
     prune_step: int = setting(10, "kernels removed at a time", at_least=1)
-    fine_tune_epochs: int = setting(2, "epochs after each pruning step; the last gets three times epochs", at_least=1)
+    fine_tune_epochs: int = setting(2, "epochs after each pruning step; the last gets six times `epochs`", at_least=1)
     bank_epochs: int = setting(1, "closing epochs through the banks; 0 deploys the digital network", at_least=0)
     shift_pixels: float = setting(0.0, "augment by moving training images up to this far", at_least=0)
 
@@ -46,6 +48,12 @@ class MicroringConfig(PowerTable, RingChip, Config):
         "quick": {"kernels": (14,), "epochs": 2, "batch_size": 50, "learning_rate": 0.01},
         "paper": {"epochs": 3, "batch_size": 100, "learning_rate": 0.006, "shift_pixels": 0.7},
     }
+
+    def check_effects(self) -> None:
+        if not self.keep_kernels:
+            self.refuse_unused("prune_step", unless="kernels are pruned")
+        if not self.keep_kernels or sum(self.kernels) - self.keep_kernels <= self.prune_step:
+            self.refuse_unused("fine_tune_epochs", unless="pruning takes several steps")
 
     def check(self) -> None:
         super().check()
@@ -103,7 +111,17 @@ class MicroringRecipe(Recipe[MicroringConfig]):
             return {"accuracy": accuracy(scores, data.validation.targets)}
 
         training = self.config.part(Training).replace(**changes)
-        return fit(loss, params, data.train, training, validate=validate, checkpoints=checkpoints, stage=stage)
+        optimiser = optax.adamw(training.learning_rate, weight_decay=WEIGHT_DECAY)
+        return fit(
+            loss,
+            params,
+            data.train,
+            training,
+            optimiser=optimiser,
+            validate=validate,
+            checkpoints=checkpoints,
+            stage=stage,
+        )
 
     def pruning_stages(self, data: Dataset, checkpoints: Checkpoints) -> Iterator[tuple[PyTree, PyTree]]:
         """The digital network at each size, before and after its fine-tuning."""
@@ -119,22 +137,17 @@ class MicroringRecipe(Recipe[MicroringConfig]):
                 np.random.default_rng([config.seed, count]).permutation(data.train.size)[:IMPORTANCE_IMAGES]
             )
             pruned = prune(params, taylor_importance(params, sample), removed)
-            epochs = 3 * config.epochs if count == config.keep_kernels else config.fine_tune_epochs
-            params = self._fit(
-                pruned,
-                data,
-                checkpoints,
-                f"{count}-kernels",
-                False,
-                epochs=epochs,
-                seed=(config.seed + count) % 2**31,
-            )
+            changes: dict[str, Any] = {"epochs": config.fine_tune_epochs, "seed": (config.seed + count) % 2**31}
+            if count == config.keep_kernels:
+                # The last few kernels must change a lot to do the work of all, and they are cheap to train.
+                changes |= {"epochs": 6 * config.epochs, "learning_rate": 3 * config.learning_rate}
+            params = self._fit(pruned, data, checkpoints, f"{count}-kernels", False, **changes)
             yield pruned, params
 
     def fine_tune_on_banks(
         self, params: PyTree, data: Dataset, checkpoints: Checkpoints, stage: str = "banks"
     ) -> PyTree:
-        changes = {"epochs": self.config.bank_epochs, "learning_rate": self.config.learning_rate / 5}
+        changes = {"epochs": self.config.bank_epochs, "learning_rate": self.config.learning_rate / 10}
         return self._fit(params, data, checkpoints, stage, True, **changes)
 
     def train(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:

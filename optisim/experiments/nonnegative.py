@@ -83,13 +83,15 @@ class NonNegativeConfig(PowerTable, Config):
         },
     }
 
-    def check(self) -> None:
+    def check_effects(self) -> None:
         if self.optics != "attenuators":
             self.refuse_unused("extinction_db", "attenuator_bits", unless="optics is attenuators")
         if self.update != "multiplicative":
             self.refuse_unused("inner_rate", unless="update is multiplicative")
         if self.from_scratch:
-            self.refuse_unused("fine_tune_epochs", unless="a signed network is trained first")
+            self.refuse_unused("fine_tune_epochs", "learning_rate", unless="a signed network is trained first")
+        elif not self.fine_tune_epochs:
+            self.refuse_unused("update", "outer_rate", "inner_rate", "rebalance", unless="there are fine_tune_epochs")
 
     @property
     def widths(self) -> tuple[int, ...]:

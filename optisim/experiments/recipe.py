@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 from matplotlib.figure import Figure
 
 from optisim.data import Dataset, DataSpec, Split, load_dataset
+from optisim.data.dataset import Provenance
 from optisim.data.sources import SAMPLE, absolute_source, load_test_split
 from optisim.errors import OptisimError, unknown
 from optisim.hardware import Hardware
@@ -47,6 +48,16 @@ class Config(Training):
             raise OptisimError(f"these settings are for the system '{system}', not '{cls.system}'")
         return cls.from_dict({**cls.presets[name], **changes})
 
+    def check_effects(self) -> None:
+        """Raise for settings that would be ignored. Only new runs are asked, so stored ones outlive the defaults."""
+
+    def refuse_unused(self, *names: str, unless: str) -> None:
+        """Raise if a setting that has no effect here is neither at its default nor at a preset's value."""
+        for field in (field for field in dataclasses.fields(self) if field.name in names):
+            unchosen = [preset.get(field.name, field.default) for preset in ({}, *self.presets.values())]
+            if getattr(self, field.name) not in unchosen:
+                raise OptisimError(f"{field.name} has no effect unless {unless}: leave it out")
+
     def as_dict(self) -> dict[str, Any]:
         return {"system": self.system, **dataclasses.asdict(self)}
 
@@ -68,8 +79,8 @@ class Recipe(ABC, Generic[C]):
     def load_data(cls, config: C) -> Dataset:
         return load_dataset(config.data, validation_fraction=config.validation_fraction, image_side=config.image_side)
 
-    def load_test_split(self, source: str | Path, fingerprint: str) -> Split:
-        return load_test_split(source, self.spec, fingerprint)
+    def load_test_split(self, source: str | Path, trained_on: Provenance) -> Split:
+        return load_test_split(source, self.spec, trained_on)
 
     @property
     def class_names(self) -> tuple[str, ...]:

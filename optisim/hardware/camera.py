@@ -1,6 +1,8 @@
 """The one way to the hardware: it guards what goes in, checks what comes out, and keeps every frame."""
 
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +29,7 @@ class Camera:
 
     def __init__(self, hardware: Hardware, folder: Path | None = None) -> None:
         self.hardware, self.folder = hardware, folder
+        self._exposure: Capture | None = None
         stored = [path.stem.rpartition("_") for path in folder.glob("*.npz")] if folder else []
         self._sizes = {name: int(size) for name, _, size in stored if size.isdigit()}
 
@@ -71,7 +74,22 @@ class Camera:
                     "the camera is dark: lit inputs look like unlit ones. Check the light and the exposure"
                 )
 
-        self.capture("exposure", np.concatenate([np.zeros((2, *inputs.shape[1:])), inputs]), controls, check)
+        self._exposure = self.capture(
+            "exposure", np.concatenate([np.zeros((2, *inputs.shape[1:])), inputs]), controls, check
+        )
+
+    def _has_failed(self, capture: Capture) -> bool:
+        """Whether well-lit inputs gave blank frames, or a fiftieth of the light that they gave at the start."""
+        inputs, controls, frames = capture
+        if len(inputs) < 16 or inputs.mean() < 0.01 or controls.mean() < 0.25:
+            return False
+        if np.ptp(frames) == 0 or self._exposure is None:
+            return bool(np.ptp(frames) == 0)
+        dark, lit = self._exposure.frames[:2].mean(), self._exposure.frames[2:].mean()
+        return bool(
+            (frames.mean() - dark) * self._exposure.inputs.mean()
+            < 0.02 * (lit - dark) * min(inputs.mean(), self._exposure.inputs.mean())
+        )
 
     def _read(self, name: str) -> Capture:
         assert self.folder
@@ -79,21 +97,25 @@ class Camera:
 
     def _call(self, name: str, inputs: np.ndarray, controls: np.ndarray, check: Callable | None) -> Capture:
         if self.folder and name in self._sizes:
-            return self._read(name)
+            stored = self._read(name)
+            if stored.inputs.shape != inputs.shape or not np.allclose(stored.controls, controls, atol=0.05):
+                raise OptisimError(f"the stored capture {name} is not the one that this run now asks for")
+            return stored
         kept = "; earlier captures are kept, so mend it and --resume" if self.folder else ""
         try:
-            frames = np.array(self.hardware.capture(inputs.copy(), controls.copy()), np.float32)
+            with redirect_stdout(sys.stderr):  # standard output is for results
+                frames = np.array(self.hardware.capture(inputs.copy(), controls.copy()), np.float32)
         except Exception as error:
             raise OptisimError(f"the hardware's capture raised {type(error).__name__}: {error}{kept}") from error
         if frames.shape != (expected := (len(inputs), *self.hardware.output_shape)):
             raise OptisimError(f"the hardware's capture returned shape {frames.shape} instead of {expected}{kept}")
         if not np.isfinite(frames).all():
             raise OptisimError(f"the hardware's capture returned NaN or infinite values{kept}")
+        capture = Capture(inputs, controls, frames)
         if check:
             check(frames)
-        elif len(inputs) >= 16 and np.ptp(frames) == 0 and inputs.mean() > 0.01 and controls.mean() > 0.1:
-            raise OptisimError(f"the camera went dark or saturated: every pixel reads {frames.max():g}{kept}")
-        capture = Capture(inputs, controls, frames)
+        elif self._has_failed(capture):
+            raise OptisimError(f"the camera went dark or saturated: its mean level is now {frames.mean():.3g}{kept}")
         if self.folder:
             write_arrays(self.folder / f"{name}_{len(inputs)}.npz", capture._asdict())
         self._sizes[name] = len(inputs)

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -39,7 +40,8 @@ def load_driver(name: str) -> Hardware:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, here)
     try:
-        return getattr(importlib.import_module(module), factory)()
+        with redirect_stdout(sys.stderr):
+            return getattr(importlib.import_module(module), factory)()
     except Exception as error:
         raise OptisimError(f"cannot load the hardware {name}: {type(error).__name__}: {error}") from error
 

@@ -29,21 +29,17 @@ def layer_number(path: tuple[str, ...]) -> int:
 
 
 def _warn_unreached(name: str, count: Array) -> None:
-    if count.any():
-        warnings.warn(f"{name}: calibration did not reach {count.max()} weights", RuntimeWarning, stacklevel=1)
+    if count > 0:
+        warnings.warn(f"{name}: calibration did not reach {count} weights", RuntimeWarning, stacklevel=1)
 
 
 def _use_banks(layer: Any, chip: RingChip) -> None:
     attribute, product = next(entry for kind, entry in _PRODUCTS.items() if isinstance(layer, kind))
 
     def on_banks(inputs: Array, kernel: Array, *geometry: Any, **options: Any) -> Array:
-        weights, programmed = chip.realise(kernel, layer_number(layer.path))
-        recorded = (
-            layer.sow("calibration", "banks", programmed, reduce_fn=lambda _, new: new)
-            if not layer.is_initializing()
-            else True
-        )
-        if not recorded and chip.programming == "joint":
+        weights, programmed = chip.realise(kernel.astype(float), layer_number(layer.path))
+        weights = weights.astype(inputs.dtype)
+        if chip.programming == "joint" and not layer.is_initializing():
             jax.debug.callback(partial(_warn_unreached, "/".join(layer.path) or "layer"), programmed.unreached)
         options["precision"] = jax.lax.Precision.HIGHEST
         positive = jnp.where(inputs >= 0, inputs, 0)
@@ -81,21 +77,30 @@ class OnBanks(NamedTuple):
     chip: RingChip
     only: tuple[str, ...] | None = None  # layer paths, such as "Conv_0"; None means all
 
-    def apply(self, variables: PyTree, *args: Any, **kwargs: Any) -> Any:
+    def _each_layer(self, visit: Callable[[Any], None]) -> Any:
         def intercept(call: Callable, args: Any, kwargs: Any, context: Any) -> Any:
             layer = context.module
             chosen = self.only is None or "/".join(layer.path) in self.only
             if isinstance(layer, tuple(_PRODUCTS)) and context.method_name == "__call__" and chosen:
-                _use_banks(layer, self.chip)
+                visit(layer)
             return call(*args, **kwargs)
 
-        with nn.intercept_methods(intercept):
+        return nn.intercept_methods(intercept)
+
+    def apply(self, variables: PyTree, *args: Any, **kwargs: Any) -> Any:
+        with self._each_layer(lambda layer: _use_banks(layer, self.chip)):
             return self.model.apply(variables, *args, **kwargs)
 
     def calibration(self, variables: PyTree, *args: Any, **kwargs: Any) -> dict[str, Programmed]:
         """Heater powers, weights and misses, by layer. The arguments are an example call of the model."""
-        recorded = jax.jit(lambda: self.apply(variables, *args, mutable="calibration", **kwargs)[1])()
-        return {"/".join(path[:-1]): banks for path, banks in flatten_dict(recorded.get("calibration", {})).items()}
+        masks: dict[tuple[str, ...], Any] = {}
+        with self._each_layer(lambda layer: masks.update({layer.path: getattr(layer, "mask", None)})):
+            jax.eval_shape(lambda: self.model.apply(variables, *args, **kwargs))
+        params, layers = flatten_dict(nn.meta.unbox(variables["params"])), {}
+        for path, mask in masks.items():
+            kernel = jnp.asarray(params[*path, "kernel"], float) * (1 if mask is None else mask)
+            layers["/".join(path)] = self.chip.realise(kernel, layer_number(path))[1]
+        return layers
 
 
 def convert(
@@ -103,10 +108,11 @@ def convert(
     variables: PyTree,
     *args: Any,
     chip: RingChip | None = None,
-    only: tuple[str, ...] | None = None,
+    only: str | tuple[str, ...] | None = None,
     **kwargs: Any,
 ) -> OnBanks:
     """Put a trained model onto banks, and refuse if calibration cannot reach its weights."""
+    only = (only,) if isinstance(only, str) else only
     converted = OnBanks(model, chip or RingChip(), only)
     layers = converted.calibration(variables, *args, **kwargs)
     for name in set(only or ()) - set(layers):

@@ -45,9 +45,9 @@ class FunctionalTraining(Training):
     frames_per_setting: int = setting(64, "hardware: inputs captured at each setting", at_least=2)
     validation_frames: int = setting(120, "hardware: validation images captured each epoch", at_least=2)
     dither: float = setting(0.1, "hardware: spread of the probing controls; three times this at first", above=0)
-    surrogate_steps: int = setting(96, "hardware: z-steps in an epoch", at_least=1)
+    surrogate_steps: int = setting(80, "hardware: z-steps in an epoch", at_least=1)
     keep_light: float = setting(0.25, "training is penalised below this share of its first light level", at_least=0)
-    control_steps: int = setting(128, "hardware: p-steps in an epoch", at_least=1)
+    control_steps: int = setting(96, "hardware: p-steps in an epoch", at_least=1)
 
     def capture_budget(self, layers: int) -> int:
         """The frames that functional learning takes before any fine-tuning."""

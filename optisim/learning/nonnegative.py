@@ -1,29 +1,24 @@
 """Turning a trained Flax model into an exactly equivalent non-negative one (Kirtas et al., 2023)."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import flatten_dict
 from jaxtyping import Array, PyTree
 
 from optisim.errors import OptisimError
 from optisim.layers.nonnegative import (
-    LINEAR_LAYERS,
     NonNegativeNetwork,
     detector_reading,
-    layer_name,
     run_with,
     two_rail_layer,
 )
+from optisim.learning.signed_layers import Signed, SignedLayers
 
-# Flax's own modules that only arrange other layers, or do nothing at inference.
-TRANSPARENT = (nn.Sequential, nn.RNN, nn.Bidirectional, nn.Dropout)
 SIGNED_PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
@@ -60,7 +55,8 @@ def convert(
     calibration = jnp.asarray(calibration, float)
     if not (calibration.min() >= 0 and calibration.max() <= input_max):
         raise OptisimError(f"the inputs must lie in [0, {input_max:g}]: rescale them, or set input_max")
-    signed = _Layers(variables).read(model, calibration, call_options)
+    reader = SignedLayers(nn.meta.unbox(variables))
+    signed = reader.read(model, calibration, call_options)
     network = NonNegativeNetwork(model, call_options)
     _refuse_bare_products(signed, network, calibration)
 
@@ -92,9 +88,10 @@ def convert(
     params = with_ceilings(ceilings)
     outputs, report = measure(network, params, calibration)
     for ours, theirs in zip(jax.tree.leaves(outputs), jax.tree.leaves(expected), strict=True):
-        if np.median(np.abs(ours - theirs)) > 1e-2 * np.abs(theirs).mean() + 1e-3:
+        if not np.abs(ours - theirs).max() <= 100 * jnp.finfo(theirs.dtype).eps ** 0.7 * (np.abs(theirs).max() + 1):
             raise OptisimError(
-                "cannot convert the model: a layer's output is used both before and after its batch normalisation"
+                f"cannot convert {', '.join(reader.normalisations) or type(model).__name__}: the outputs would change. "
+                "Batch normalisation must directly follow a layer whose output has no other use, or lead to one"
             )
     return Conversion(network, params, {name: r._replace(calibrated=calibrated[name]) for name, r in report.items()})
 
@@ -121,106 +118,14 @@ def measure(network: NonNegativeNetwork, params: PyTree, inputs: Any) -> tuple[A
     return outputs, report
 
 
-class _Signed(NamedTuple):
-    kernel: np.ndarray
-    bias: np.ndarray
-    state_size: int = 0
-
-
-@dataclass
-class _Layers:
-    """Reads the model's linear layers in one traced call, folding each batch normalisation into its neighbour."""
-
-    variables: PyTree
-    layers: dict[str, _Signed] = field(default_factory=dict)
-    used: set[tuple[str, ...]] = field(default_factory=set)
-    produced: list[tuple[Any, str]] = field(default_factory=list)  # linear layers' outputs, and whose they are
-    unfolded: list[tuple[Any, str, np.ndarray, np.ndarray]] = field(default_factory=list)
-
-    def read(self, model: nn.Module, inputs: Array, call_options: Mapping[str, Any]) -> dict[str, _Signed]:
-        with nn.intercept_methods(self._intercept):
-            jax.eval_shape(lambda x: model.apply(self.variables, x, **call_options), inputs)
-        for _, name, _, _ in self.unfolded:
-            raise OptisimError(
-                f"cannot convert {name}: batch normalisation must directly follow a layer, or precede a dense one"
-            )
-        for path in flatten_dict(self.variables.get("params", {})):
-            if not any(path[:depth] in self.used for depth in range(len(path))):
-                raise OptisimError(
-                    f"cannot convert {'.'.join(path)}: it is no parameter of a layer that the call uses and can convert"
-                )
-        return self.layers
-
-    def _own(self, layer: nn.Module, collection: str = "params") -> PyTree:
-        own = reduce(lambda tree, key: tree.get(key, {}), layer.path, self.variables.get(collection, {}))
-        return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), own)
-
-    def _intercept(self, call: Callable, args: Any, kwargs: Any, context: Any) -> Any:
-        layer, given = context.module, [*args, *kwargs.values()]
-        name, kind = layer_name(layer), type(layer)
-        if context.method_name != "__call__" or isinstance(layer.parent, nn.SimpleCell):
-            return call(*args, **kwargs)
-        if isinstance(layer, nn.BatchNorm):
-            return self._fold(layer, given[0], call, args, kwargs)
-        if (
-            isinstance(layer, nn.Dropout)
-            and layer.rate
-            and not (layer.deterministic or kwargs.get("deterministic") or any(args[1:2]))
-        ):
-            raise OptisimError(f"cannot convert {name}: dropout must be switched off")
-        if not isinstance(layer, LINEAR_LAYERS):
-            if kind.__module__.startswith("flax.") and not isinstance(layer, TRANSPARENT):
-                raise OptisimError(f"cannot convert {name}: {kind.__name__} has no non-negative form")
-            return call(*args, **kwargs)
-        if not any(kind.__call__ is base.__call__ for base in LINEAR_LAYERS) and not isinstance(layer, nn.SimpleCell):
-            raise OptisimError(f"cannot convert {name}: {kind.__name__} changes what its base layer computes")
-
-        self.used.add(layer.path)
-        self.layers.setdefault(name, self._weights(layer))
-        for entry in [entry for entry in self.unfolded if entry[0] is given[0] and isinstance(layer, nn.Dense)]:
-            (kernel, bias, _), (_, _, scale, offset) = self.layers[name], entry
-            self.layers[name] = _Signed(scale[:, None] * kernel, bias + offset @ kernel)
-            self.unfolded = [other for other in self.unfolded if other is not entry]
-        output = call(*args, **kwargs)
-        self.produced.append((output, name))
-        return output
-
-    def _weights(self, layer: Any) -> _Signed:
-        own = self._own(layer)
-        if isinstance(layer, nn.SimpleCell):
-            recurrent = own["h"]["kernel"] + layer.residual * np.eye(layer.features)
-            return _Signed(np.concatenate([own["i"]["kernel"], recurrent]), own["i"]["bias"], layer.features)
-        mask = getattr(layer, "mask", None)
-        return _Signed(
-            own["kernel"] * (1 if mask is None else np.asarray(mask)),
-            own.get("bias", np.zeros(layer.features)),
-        )
-
-    def _fold(self, layer: Any, x: Array, call: Callable, args: Any, kwargs: Any) -> Any:
-        name, own, statistics = layer_name(layer), self._own(layer), self._own(layer, "batch_stats")
-        if not (layer.use_running_average or kwargs.get("use_running_average") or any(args[1:2])):
-            raise OptisimError(f"cannot convert {name}: batch normalisation must use its running averages")
-        if layer.axis not in (-1, x.ndim - 1) or layer.path in self.used:
-            raise OptisimError(f"cannot convert {name}: batch normalisation must act once, over the last axis")
-        self.used.add(layer.path)
-        scale = own.get("scale", 1) / np.sqrt(statistics["var"] + layer.epsilon)
-        offset, output = own.get("bias", 0) - scale * statistics["mean"], call(*args, **kwargs)
-        if before := next((source for value, source in self.produced if value is x), None):
-            kernel, bias, _ = self.layers[before]
-            self.layers[before] = _Signed(kernel * scale, bias * scale + offset)
-        else:
-            self.unfolded.append((output, name, scale, offset))
-        return output
-
-
-def _signed_response(layer: Any, weights: _Signed, x: Array) -> Array:
+def _signed_response(layer: Any, weights: Signed, x: Array) -> Array:
     kernel, bias = jnp.asarray(weights.kernel), jnp.asarray(weights.bias)
     return detector_reading(
         layer, {"direct": kernel, "inverted": 0 * kernel, "bias": bias, "ceiling": jnp.zeros(())}, x
     )
 
 
-def _filled(layer: Any, weights: _Signed, x: Array, values: np.ndarray) -> Array:
+def _filled(layer: Any, weights: Signed, x: Array, values: np.ndarray) -> Array:
     """A response that is the same everywhere in an example, and takes the values in turn along the batch."""
     shape = jax.eval_shape(lambda x: _signed_response(layer, weights, x), x).shape
     return jnp.broadcast_to(
@@ -248,7 +153,7 @@ def _input_ranges(network: NonNegativeNetwork, inputs: Array, response: Callable
 
 
 def _probed_ranges(
-    network: NonNegativeNetwork, signed: Mapping[str, _Signed], like: Array, input_max: float, limit: float
+    network: NonNegativeNetwork, signed: Mapping[str, Signed], like: Array, input_max: float, limit: float
 ) -> dict[str, np.ndarray]:
     """What the activations can give: every layer's response is replaced by a sweep out to ±`limit`."""
     tail = np.geomspace(4, limit, 40)
@@ -260,7 +165,7 @@ def _probed_ranges(
     return _input_ranges(network, inputs, lambda name, layer, x: _filled(layer, signed[name], x, values))
 
 
-def _refuse_bare_products(signed: Mapping[str, _Signed], network: NonNegativeNetwork, inputs: Array) -> None:
+def _refuse_bare_products(signed: Mapping[str, Signed], network: NonNegativeNetwork, inputs: Array) -> None:
     """A matrix product outside any layer would pass through with its signs."""
 
     def without_layers(x: Array) -> Any:

@@ -1,5 +1,6 @@
-"""The papers' results, measured again. A module here has `DATA` and `reproduce(study)`."""
+"""The papers' results, measured again. A module here has `DATA`, `PARTS` and `reproduce(study)`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,13 +31,18 @@ def reproduce(
     if name not in STUDIES:
         raise unknown("study", name, STUDIES)
     module = STUDIES[name]
-    sources = dict(_named_source(entry, module.DATA) for entry in data or module.DATA)
-    study = Study(Path(out or f"runs/reproduce-{name}"), sources, only, overrides or {})
+    for part in set(only) - set(module.PARTS):
+        raise unknown("part", part, module.PARTS)
+    sources: dict[str, str] = {}
+    for data_set, source in (_named_source(entry, module.DATA) for entry in data or module.DATA):
+        if sources.setdefault(data_set, source) != source:
+            raise OptisimError(f"both {sources[data_set]} and {source} stand for {data_set}: write NAME=SOURCE")
+    changed = "".join(f"-{key}-{value}" for key, value in (overrides or {}).items())
+    study = Study(Path(out or f"runs/reproduce-{name}{changed}"), sources, only, overrides or {})
     module.reproduce(study)
-    study.check_parts()
     if not study.rows:
         raise OptisimError("nothing to reproduce with this --data and --only")
-    write_text(study.folder / "results.md", study.table() + "\n")
+    write_text(study.folder / f"{'-'.join(['results', *only])}.md", study.table() + "\n")
     return study
 
 
@@ -45,5 +51,6 @@ def _named_source(entry: str, names: Sequence[str]) -> tuple[str, str]:
     name, _, source = entry.partition("=")
     if source and name in names:
         return name, source
-    mentioned = [name for name in names if name in Path(entry).name.lower()]
+    letters = re.sub(r"[\W_]", "", Path(entry).name.lower())
+    mentioned = [name for name in names if name.replace("-", "") in letters]
     return max(mentioned, key=len, default=names[0]), entry

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from optisim.console import say
 from optisim.experiments.lightfield import LightFieldConfig, LightFieldRecipe
 from optisim.experiments.recipe import accuracy
 from optisim.report.figures import curves
@@ -12,6 +13,21 @@ from optisim.runs.checkpoint import Checkpoints
 from optisim.runs.files import read_json
 
 DATA = ("mnist", "cifar10")
+PARTS = (
+    "arrays",
+    "bernoulli",
+    "frozen",
+    "two-layer",
+    "cifar",
+    "recognition",
+    "depth",
+    "functional",
+    "harsh",
+    "functional-two-layer",
+    "functional-uniform",
+    "fnn",
+    "baselines",
+)
 HARSH = 3.0
 ARRAYS = {"regular-2": "≥ 91.3%", "regular-3": "", "normal-3": "", "uniform": "≥ 90.5%"}
 DEAD_FRACTIONS = (0.2, 0.4, 0.6)
@@ -111,10 +127,11 @@ def reproduce(study: Study) -> None:
             surrogate="fnn",
         )
     if study.wants("baselines", "mnist"):
-        on_mild |= {
-            method: on_rig(method, f"baseline: {method}", paper=paper, method=method)
-            for method, paper in BASELINES.items()
-        }
+        for method, paper in BASELINES.items():
+            if method == "calibrated" and study.overrides.get("epochs", 2) < 2:
+                say("skipping the calibrated baseline, which needs the captures of two epochs or more")
+            else:
+                on_mild[method] = on_rig(method, f"baseline: {method}", paper=paper, method=method)
     if on_mild:
         study.draw(
             "captures",

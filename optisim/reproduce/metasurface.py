@@ -6,6 +6,7 @@ from optisim.learning.linear import linear_accuracy
 from optisim.reproduce.study import Study, outcome, percent
 
 DATA = ("mnist", "fashion-mnist")
+PARTS = ("quick", "paper", "paper-differential", "best", "linear")
 # preset, data set, our target, the paper's figure
 ROWS = [
     ("paper", "mnist", "≥ 92.0%", "about 92%"),

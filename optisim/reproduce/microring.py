@@ -13,6 +13,7 @@ from optisim.reproduce.study import Study, outcome, percent
 from optisim.runs.checkpoint import Checkpoints
 
 DATA = ("mnist",)
+PARTS = ("pruning", "calibration")
 BITS = (2.0, 3.0, 4.3, 7.6, 10.96)
 SPACINGS = (3.4, 5.0, 8.0)
 BANKS = 1000

@@ -9,6 +9,7 @@ from optisim.reproduce.study import Study, outcome, percent
 from optisim.run import Run
 
 DATA = ("fashion-mnist",)
+PARTS = ("conversion", "scratch", "optics")
 AUTHORS = " (the authors' repository)"
 CONVERTED = {"paper": ("≥ 88%", "86.34%" + AUTHORS), "cnn": ("≥ 90%", "87.75%" + AUTHORS), "rnn": ("", "")}
 # activation, update, whether biases are rebalanced, the rate, our target, the authors' figure

@@ -14,6 +14,7 @@ from optisim.report.percolation import grids
 from optisim.reproduce.study import Study, outcome, percent
 
 DATA = ("mnist",)
+PARTS = ("curves", "steepness", "best", "two-layer")
 P = np.linspace(0, 1, 61)
 PAPER_A, PAPER_B = -20.0, 8.9
 STREAM_LENGTHS = (1, 4, 16, 64)

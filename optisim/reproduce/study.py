@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from matplotlib.figure import Figure
 
 from optisim.console import say
-from optisim.errors import unknown
 from optisim.experiments.recipe import Config
 from optisim.report import figures
 from optisim.run import Run
@@ -36,21 +35,15 @@ class Study:
     only: Sequence[str] = ()
     overrides: Mapping[str, Any] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
-    parts: list[str] = field(default_factory=list)
 
     def wants(self, part: str, data: str | None = None) -> bool:
         """Whether this part of the study was asked for, and its data is at hand."""
-        self.parts.append(part)
         if self.only and part not in self.only:
             return False
         if data and data not in self.sources:
             say(f"skipping {part} on {data}: add --data {data}=PATH, or --data {data} to download it")
             return False
         return True
-
-    def check_parts(self) -> None:
-        for part in set(self.only) - set(self.parts):
-            raise unknown("part", part, dict.fromkeys(self.parts))
 
     def configure(self, config: C, data: str) -> C:
         return config.replace(**{**self.overrides, "data": self.sources.get(data, data)})
@@ -61,7 +54,7 @@ class Study:
     def report(self, measure: str, data: str, ours: str, *, target: str = "", paper: str = "") -> None:
         source = self.sources.get(data, data)
         # A stand-in is named as what it is, so that its figure is not taken for the published set's.
-        shown = data if source == data else f"{data} from {Path(source).name}"
+        shown = data if Path(source).name == data else f"{data} from {Path(source).name}"
         self.rows.append(Row(measure, shown, ours, target, paper))
 
     def draw(self, name: str, figure: Figure) -> None:

@@ -30,7 +30,8 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
-        return (self.path / "run.json").is_file()
+        manifest = self.path / "run.json"
+        return manifest.is_file() and {"format_version", "data_sha256"} <= read_json(manifest).keys()
 
     @property
     def finished(self) -> bool:
@@ -68,11 +69,16 @@ class RunFolder:
     def clear(self) -> None:
         """Delete what optisim wrote here, and nothing else."""
         figures = [Path(name).name for name in read_json(self.path / "run.json").get("figures", [])]
-        for name in ("metrics.json", "config.toml", "params.npz", "history.json", *figures):
+        for name in ("metrics.json", "params.npz", "history.json", *figures):
             (self.path / name).unlink(missing_ok=True)
         for folder in (self.path / "checkpoint", self.path / "captures"):
             if folder.exists():
                 shutil.rmtree(folder)
+        (self.path / "config.toml").unlink(missing_ok=True)
+
+    @property
+    def holds_work(self) -> bool:
+        return any((self.path / name).exists() for name in ("config.toml", "params.npz", "checkpoint", "captures"))
 
     @property
     def started(self) -> bool:
@@ -80,7 +86,7 @@ class RunFolder:
 
     def manifest(self) -> dict[str, Any]:
         if not self.exists:
-            raise OptisimError(f"{self.path} is not a run folder: it has no run.json")
+            raise OptisimError(f"{self.path} is not a run folder: it has no run.json of optisim's")
         manifest = read_json(self.path / "run.json")
         if manifest.get("format_version") != FORMAT_VERSION:
             raise OptisimError(
@@ -92,7 +98,7 @@ class RunFolder:
     def spec(self) -> DataSpec:
         manifest = self.manifest()
         with reading(self.path / "run.json"):
-            return DataSpec(tuple(manifest["image_shape"]), tuple(manifest["class_names"]))
+            return DataSpec(tuple(manifest["image_shape"]), tuple(manifest["class_names"]), manifest["full_scale"])
 
     def config(self) -> dict[str, Any]:
         return read_toml(self.path / "config.toml")

@@ -28,6 +28,7 @@ class LightFieldConfig(BenchConfig):
     dead_fraction: float = setting(0.0, "Bernoulli array: share of neurons stuck clear", at_least=0, at_most=1)
     freeze_controls: bool = setting(False, "keep the random starting controls, to see what the electronics alone do")
     colour: bool = setting(False, "give red, green and blue their own cells, if the images have colour")
+    mix_colours: bool = setting(False, "let X-activation subtract the next colour's frame, so that colours meet")
     layers: int = setting(1, "passes through the optics, joined by X-activation", at_least=1, at_most=32)
     task: Literal["classify", "recognise", "depth"] = setting("classify", "what the last frame is read as")
     target_class: str = setting("", "recognise: the class to tell from the rest; the first if empty")
@@ -75,31 +76,31 @@ class LightFieldConfig(BenchConfig):
             object.__setattr__(self, "positions", str(Path(self.positions).expanduser().absolute()))
 
     def check(self) -> None:
-        super().check()
         if (self.array == "custom") != bool(self.positions):
             raise OptisimError("array = custom and positions go together: give both or neither")
-        if self.array != "uniform":
-            self.refuse_unused("neurons", unless="array is uniform")
-        if self.task != "recognise":
-            self.refuse_unused("target_class", unless="task is recognise")
-        if self.task == "depth":
-            self.refuse_unused("logit_scale", unless="the task has classes")
-        if self.surrogate != "fnn":
-            self.refuse_unused("cnn_depth", "cnn_width", unless="surrogate is fnn")
-        if not self.hardware or self.layers == 1:
-            self.refuse_unused("fine_tune_frames", unless="several layers train on hardware")
-        if not self.hardware:
-            self.refuse_unused("method", "surrogate", unless="there is hardware")
-            return
-        self.refuse_unused(
-            "leakage", "shared_polarizers", "freeze_controls", unless="the simulator is used without hardware"
-        )
-        if self.method != "functional":
-            self.refuse_unused("surrogate", "dither", "surrogate_steps", "control_steps", unless="method is functional")
         if self.surrogate == "fnn" and not self.panels:
             raise OptisimError("the fnn surrogate searches panels by quad-tree, so it needs a regular array")
         if self.method in ("calibrated", "finite-difference", "genetic") and (self.layers > 1 or self.colour):
             raise OptisimError(f"the {self.method} baseline is for one grey layer")
+
+    def check_effects(self) -> None:
+        super().check_effects()
+        on_hardware, by_model = bool(self.hardware), self.method in ("functional", "ideal", "calibrated")
+        needs = [
+            ("neurons", self.array == "uniform", "array is uniform"),
+            ("target_class", self.task == "recognise", "task is recognise"),
+            ("logit_scale", self.task != "depth", "the task has classes"),
+            ("mix_colours", self.colour and self.layers > 1, "there are several layers in colour"),
+            ("cnn_depth cnn_width", self.surrogate == "fnn", "surrogate is fnn"),
+            ("fine_tune_frames", on_hardware and self.layers > 1, "several layers train on hardware"),
+            ("method surrogate", on_hardware, "there is hardware"),
+            ("leakage shared_polarizers freeze_controls", not on_hardware, "the simulator is used alone"),
+            ("surrogate dither surrogate_steps control_steps", self.method == "functional", "method is functional"),
+            ("schedule batch_size keep_light", by_model, "the method trains through a model"),
+        ]
+        for names, met, condition in needs:
+            if not met:
+                self.refuse_unused(*names.split(), unless=condition)
 
     @property
     def panels(self) -> int:

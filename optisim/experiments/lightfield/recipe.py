@@ -13,6 +13,7 @@ from jaxtyping import Array, PyTree
 from matplotlib.figure import Figure
 
 from optisim.data import Dataset, DataSpec, Split, load_dataset
+from optisim.data.dataset import Provenance
 from optisim.data.depth import load_depth_dataset, load_depth_test_split
 from optisim.errors import OptisimError, reading, require_memory, unknown
 from optisim.experiments.bench import BenchRecipe
@@ -70,10 +71,10 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         parts = ("train", "validation", "test")
         return replace(data, **{part: _relabelled(getattr(data, part), config, data.spec) for part in parts})  # type: ignore[arg-type]
 
-    def load_test_split(self, source: str | Path, fingerprint: str) -> Split:
+    def load_test_split(self, source: str | Path, trained_on: Provenance) -> Split:
         if self.config.task == "depth":
-            return load_depth_test_split(str(source), self.spec, fingerprint)
-        return _relabelled(super().load_test_split(source, fingerprint), self.config, self.spec)
+            return load_depth_test_split(str(source), self.spec, trained_on)
+        return _relabelled(super().load_test_split(source, trained_on), self.config, self.spec)
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -91,7 +92,9 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         frame = (side, side, *colour_axis)
         self.shapes = Shapes(frame, (*cells, *colour_axis), frame)
         dead = rng.permutation(len(self.neuron_um)) < round(config.dead_fraction * len(self.neuron_um))
-        module = LightFieldNetwork(frame, self.shapes.control_shape, config.layers, len(self.class_names))
+        module = LightFieldNetwork(
+            frame, self.shapes.control_shape, config.layers, len(self.class_names), config.mix_colours
+        )
         # Recognition weighs the one class as much as all the rest, taking the classes to be equally common.
         classes = len(self.spec.class_names)
         weights = np.array([1 / (classes - 1), 1]) * classes / 2 if config.task == "recognise" else None
@@ -184,6 +187,10 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
     def train(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
         metrics: Metrics = {"neurons": math.prod(self.shapes.control_shape)}
         self.histories = checkpoints.histories
+        if self.config.positions and not np.allclose(
+            checkpoints.restore("positions", self.neuron_um)[0], self.neuron_um
+        ):
+            raise OptisimError(f"the positions in {self.config.positions} have changed since this run was started")
         if self.config.task == "depth":
             mean_map = data.train.targets.sum(axis=0) / np.maximum(np.sum(data.train.targets > 0, axis=0), 1)
             metrics["mean_map_depth_error"] = self.task.measure(mean_map, data.test.targets)["depth_error"]
