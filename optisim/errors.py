@@ -27,7 +27,7 @@ def reading(source: object) -> Iterator[None]:
     except OptisimError:
         raise
     except Exception as error:
-        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0] or type(error).__name__
         raise OptisimError(f"cannot read {source}: {cause}") from error
 
 

@@ -25,4 +25,4 @@ def relative_error(ours, reference):
 
 
 def central_difference(function, point, direction, step=1e-6):
-    return (function(point + step * direction) - function(point - step * direction)) / (2 * step)
+    return np.asarray(function(point + step * direction) - function(point - step * direction)) / (2 * step)

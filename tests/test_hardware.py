@@ -13,8 +13,8 @@ from optisim.learning.surrogates.fnn import FnnSurrogate
 from optisim.physics.lightfield import Bench
 
 
-def driver(capture):
-    return SimpleNamespace(input_shape=(4,), control_shape=(2,), output_shape=(4,), capture=capture)
+def driver(capture, pixels=4):
+    return SimpleNamespace(input_shape=(pixels,), control_shape=(2,), output_shape=(pixels,), capture=capture)
 
 
 @pytest.mark.parametrize(
@@ -34,17 +34,17 @@ def test_bad_frames_stop_the_run_and_are_not_kept(rng, tmp_path, capture, messag
 
 
 def test_a_dark_or_saturated_camera_is_reported_and_tried_again(rng, tmp_path):
-    inputs, controls = rng.random((14, 4)), np.ones(2)
+    inputs, controls = rng.random((14, 400)), np.ones(2)
     for gain, message in ((0, "dark"), (100, "saturated")):
-        rig = driver(lambda x, c, gain=gain: np.clip(gain * x + 0.01 * rng.random(x.shape), 0, 1))
+        rig = driver(lambda x, c, gain=gain: np.clip(gain * x + 0.01 * rng.random(x.shape), 0, 1), 400)
         with pytest.raises(OptisimError, match=message):
             Camera(rig, tmp_path).check_exposure(inputs, controls)
-    camera = Camera(driver(lambda x, c: x), tmp_path)
+    camera = Camera(driver(lambda x, c: x, 400), tmp_path)
     camera.check_exposure(inputs, controls)
     assert camera.frames_taken() == 16
     camera.hardware.capture = lambda x, c: 0.003 * rng.random(x.shape)
     with pytest.raises(OptisimError, match="went dark"):
-        camera.capture("later", rng.random((20, 4)), controls)
+        camera.capture("later", rng.random((20, 400)), controls)
 
 
 def test_only_values_in_range_reach_the_driver_which_cannot_alter_the_record():

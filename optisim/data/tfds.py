@@ -1,5 +1,7 @@
 """Data sets from TensorFlow Datasets, which the `tfds` extra installs."""
 
+import os
+
 import numpy as np
 
 from optisim.data.dataset import RawData, Split
@@ -16,7 +18,9 @@ def read_tfds(name: str, *, colour: bool, size: tuple[int, int] | None) -> RawDa
 
     source = f"tfds:{name}"
     with reading(source):
-        splits = tfds.data_source(name)
+        splits = tfds.data_source(
+            name, data_dir=os.environ.get("TFDS_DATA_DIR"), builder_kwargs={"file_format": "array_record"}
+        )
         info = next(iter(splits.values())).dataset_info
         image_key, label_key = info.supervised_keys or ("image", "label")
         # Where the test labels are withheld, as in many challenges, the validation split stands in.

@@ -44,7 +44,7 @@ class PercolationConfig(Config):
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "quick": {"epochs": 4, "batch_size": 50, "learning_rate": 0.05},
-        "best": {"hidden": (256,), "epochs": 3, "batch_size": 100, "learning_rate": 0.04},
+        "best": {"hidden": (256,), "epochs": 4, "batch_size": 100, "learning_rate": 0.04},
         "two-layer": {"hidden": (256,), "epochs": 2, "batch_size": 100, "learning_rate": 0.04},
     }
 

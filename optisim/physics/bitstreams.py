@@ -71,8 +71,13 @@ def encode(key: PRNGKeyArray | UInt32[Array, " 2"], value: ArrayLike, bits: int,
     return trimmed(random_words(key, p[..., None], (*p.shape, word_count(bits))), bits)
 
 
+def share_of(ones: Array, bits: int) -> Array:
+    """ones / bits. XLA multiplies by the reciprocal, which would leave a full stream a hair from 1."""
+    return jnp.where(ones == bits, 1.0, ones.astype(float) / bits)
+
+
 def decode(stream: Stream, *, bipolar: bool = False) -> Float[Array, "..."]:
-    p = jax.lax.population_count(stream.words).sum(axis=-1) / stream.bits
+    p = share_of(jax.lax.population_count(stream.words).sum(axis=-1), stream.bits)
     return 2 * p - 1 if bipolar else p
 
 

@@ -117,12 +117,12 @@ def crossing_weights(crossing_cells: Float[ArrayLike, "*rays"], cells: int) -> F
 
 
 def sample_panel(
-    values: Float[Array, "rows columns"],
-    in_y: Float[Array, "pairs rows"],
-    in_x: Float[Array, "pairs columns"],
+    values: Float[ArrayLike, "rows columns"],
+    in_y: Float[ArrayLike, "pairs rows"],
+    in_x: Float[ArrayLike, "pairs columns"],
 ) -> Float[Array, "pairs pairs"]:
     """A panel's values where each ray crosses it."""
-    return matmul(in_y, matmul(values, in_x.T))
+    return matmul(in_y, matmul(values, jnp.transpose(in_x)))
 
 
 def plan_panels(bench: Bench, panels: int, *, leakage: float = 0.0, shared_polarizers: bool = False) -> Panels:

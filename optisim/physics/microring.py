@@ -176,16 +176,17 @@ def bank_fields(
 ) -> tuple[Complex[Array, "*banks wavelengths"], Complex[Array, "*banks wavelengths"]]:
     """The exact through and drop fields, with every path between the rings, folded from the last ring back."""
 
-    def fold(ports: tuple[Array, Array], ring: tuple[Bank, Array]) -> tuple[tuple[Array, Array], None]:
-        (through, drop), (own, turn) = ports, ring
-        t, u, d = _ports(own.half_ring * turn[..., None], own.coupling_in, own.coupling_drop)
-        returning = own.through_bus * own.drop_bus * drop
+    def fold(ports: tuple[Array, Array], ring: tuple[Array, ...]) -> tuple[tuple[Array, Array], None]:
+        (through, drop), (turn, half_ring, through_bus, drop_bus, coupling_in, coupling_drop) = ports, ring
+        t, u, d = _ports(half_ring * turn[..., None], coupling_in, coupling_drop)
+        returning = through_bus * drop_bus * drop
         echoes = _reciprocal(1 - d * returning)
-        return (t * own.through_bus * through * echoes, d + t * u * returning * echoes), None
+        return (t * through_bus * through * echoes, d + t * u * returning * echoes), None
 
     turns = jnp.exp(0.5j * jnp.moveaxis(jnp.asarray(tuning_rad), -1, 0))
     empty = jnp.zeros((*turns.shape[1:], bank.half_ring.shape[1]), jnp.result_type(turns, bank.half_ring))
-    return jax.lax.scan(fold, (empty + 1, empty), (bank, turns), reverse=True)[0]
+    rings = turns, bank.half_ring, bank.through_bus, bank.drop_bus, bank.coupling_in, bank.coupling_drop
+    return jax.lax.scan(fold, (empty + 1, empty), rings, reverse=True)[0]
 
 
 def bank_weights(

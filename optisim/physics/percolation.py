@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
 
-from optisim.physics.bitstreams import ONES, Stream, pack, random_words, unpack, used_bits, word_count
+from optisim.physics.bitstreams import ONES, Stream, pack, random_words, share_of, unpack, used_bits, word_count
 
 Grids = UInt32[Array, "rows columns lanes"]
 Offsets = list[tuple[int, int]]
@@ -145,8 +145,8 @@ def _sample(key: Array, p: Array, bits: int, connectivity: int, reach: int, with
 
     chunks = _in_chunks(by_grid, grids)
     totals = jax.lax.map(chunk_of_grids, (jax.random.split(key, len(chunks)), chunks))
-    shares = (jnp.moveaxis(total, -1, 1).reshape(-1, *total.shape[1:-1])[: by_grid.shape[2]] for total in totals)
-    return tuple(share.reshape(p.shape[:-2] + share.shape[1:]).astype(p.dtype) / bits for share in shares)
+    counts = (jnp.moveaxis(total, -1, 1).reshape(-1, *total.shape[1:-1])[: by_grid.shape[2]] for total in totals)
+    return tuple(share_of(count.reshape(p.shape[:-2] + count.shape[1:]), bits) for count in counts)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
@@ -197,7 +197,7 @@ def spanning_counts(rows: int, columns: int, *, connectivity: int, reach: int = 
     return counts
 
 
-def exact_curve(counts: ArrayLike, p: ArrayLike) -> Array:
+def exact_curve(counts: ArrayLike | list[int], p: ArrayLike) -> Array:
     """The firing probability Σ c_k p^k (1 − p)^(N − k), when every cell has the same p."""
     counts, p = jnp.asarray(counts, float), jnp.asarray(p, float)
     return sum((count * p**k * (1 - p) ** (len(counts) - 1 - k) for k, count in enumerate(counts)), jnp.zeros(()))
