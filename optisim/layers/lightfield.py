@@ -12,14 +12,11 @@ from optisim.physics.lightfield import x_activation
 from optisim.physics.numerics import safe_ratio, straight_through
 
 BOUNDED = ("controls", "input_gain", "output_gain")
-HARD_BELOW = 0.2
-RELAY_SCALE = 0.4
+HARD_BELOW = 0.2  # the softness below which the layout is one-hot, and only its gradient soft
 
 
 class Relay(nn.Module):
     """The electronics between two layers: X-activation, neuron-wise batch normalisation, and the clamp."""
-
-    mix_colours: bool = False
 
     @nn.compact
     def __call__(self, frames: Array, measure: bool) -> Array:
@@ -29,10 +26,10 @@ class Relay(nn.Module):
             momentum=0.0,  # the statistics are those of the last batch that was measured
             epsilon=1e-10,
             use_fast_variance=False,
-            scale_init=nn.initializers.constant(RELAY_SCALE),
+            scale_init=nn.initializers.constant(0.4),
             name="norm",
         )
-        return jnp.clip(normalise(x_activation(frames, mix_colours=self.mix_colours)), 0, 1)
+        return jnp.clip(normalise(x_activation(frames)), 0, 1)
 
 
 class LightFieldNetwork(nn.Module):
@@ -42,17 +39,17 @@ class LightFieldNetwork(nn.Module):
     control_shape: tuple[int, ...]
     layers: int = 1
     classes: int = 0
-    mix_colours: bool = False
+    start_spread: float = 0.2
 
     def setup(self) -> None:
         def mid_range(key: Array, shape: tuple[int, ...]) -> Array:
-            return jax.random.uniform(key, shape, minval=0.3, maxval=0.7)
+            return jax.random.uniform(key, shape, minval=0.5 - self.start_spread, maxval=0.5 + self.start_spread)
 
         gain = nn.initializers.constant(0.8, float)
         self.controls = self.param("controls", mid_range, (self.layers, *self.control_shape))
         self.input_gain = self.param("input_gain", gain, (self.layers, *self.frame_shape))
         self.output_gain = self.param("output_gain", gain, (self.layers, *self.frame_shape))
-        self.relays = [Relay(self.mix_colours) for _ in range(self.layers - 1)]
+        self.relays = [Relay() for _ in range(self.layers - 1)]
         if self.classes:
             self.layout = self.param(
                 "layout", nn.initializers.normal(0.1, float), (*self.frame_shape[:2], self.classes)
@@ -83,7 +80,6 @@ class LightFieldNetwork(nn.Module):
         layout = jax.nn.one_hot(self.layout.argmax(axis=-1), self.classes)
         if softness is not None:
             soft = jax.nn.softmax(self.layout / softness)
-            # Late in the annealing the value is the hard layout's, and only the gradient is soft.
             layout = jnp.where(softness > HARD_BELOW, soft, straight_through(soft, layout))
         layout = layout.reshape(*self.frame_shape[:2], *(1,) * (gain.ndim - 2), self.classes)
         everywhere = jnp.full((*gain.shape, 1), 1 / gain.size)

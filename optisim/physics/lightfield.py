@@ -161,9 +161,6 @@ def transfer_matrix(array: NeuronArray, controls: Float[ArrayLike, "*cells"]) ->
     return rays_to_matrix(array.gain * array.along_rays(jnp.asarray(controls)))
 
 
-def x_activation(
-    frames: Float[Array, "batch rows columns *colours"], *, mix_colours: bool = False
-) -> Float[Array, "batch rows columns *colours"]:
-    """Each frame minus itself turned by 180°, which gives light a sign; or minus the next colour's, turned."""
-    turned = frames[:, ::-1, ::-1]
-    return frames - (jnp.roll(turned, -1, axis=3) if mix_colours and frames.ndim == 4 else turned)
+def x_activation(frames: Float[Array, "batch rows columns *colours"]) -> Float[Array, "batch rows columns *colours"]:
+    """Each frame minus itself turned by 180°, which gives light a sign."""
+    return frames - frames[:, ::-1, ::-1]

@@ -27,8 +27,8 @@ class LightFieldConfig(BenchConfig):
     positions: str = setting("", "custom array: a .npy file of (x, y, z) in µm, one row to a neuron")
     dead_fraction: float = setting(0.0, "Bernoulli array: share of neurons stuck clear", at_least=0, at_most=1)
     freeze_controls: bool = setting(False, "keep the random starting controls, to see what the electronics alone do")
+    start_spread: float = setting(0.2, "controls start at random within this of 0.5", at_least=0, at_most=0.5)
     colour: bool = setting(False, "give red, green and blue their own cells, if the images have colour")
-    mix_colours: bool = setting(False, "let X-activation subtract the next colour's frame, so that colours meet")
     layers: int = setting(1, "passes through the optics, joined by X-activation", at_least=1, at_most=32)
     task: Literal["classify", "recognise", "depth"] = setting("classify", "what the last frame is read as")
     target_class: str = setting("", "recognise: the class to tell from the rest; the first if empty")
@@ -57,7 +57,16 @@ class LightFieldConfig(BenchConfig):
             "batch_size": 500,
             "learning_rate": 0.06,
         },
-        "cifar": {"layers": 3, "colour": True, "epochs": 6, "batch_size": 250, "learning_rate": 0.02},
+        "cifar": {
+            "layers": 3,
+            "colour": True,
+            "epochs": 14,
+            "batch_size": 250,
+            "learning_rate": 0.04,
+            "logit_scale": 20.0,
+            "start_spread": 0.45,
+            "keep_light": 0.05,
+        },
         "depth": {
             "task": "depth",
             "data": "synthetic-depth",
@@ -90,7 +99,6 @@ class LightFieldConfig(BenchConfig):
             ("neurons", self.array == "uniform", "array is uniform"),
             ("target_class", self.task == "recognise", "task is recognise"),
             ("logit_scale", self.task != "depth", "the task has classes"),
-            ("mix_colours", self.colour and self.layers > 1, "there are several layers in colour"),
             ("cnn_depth cnn_width", self.surrogate == "fnn", "surrogate is fnn"),
             ("fine_tune_frames", on_hardware and self.layers > 1, "several layers train on hardware"),
             ("method surrogate", on_hardware, "there is hardware"),

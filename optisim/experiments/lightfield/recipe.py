@@ -93,7 +93,7 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         self.shapes = Shapes(frame, (*cells, *colour_axis), frame)
         dead = rng.permutation(len(self.neuron_um)) < round(config.dead_fraction * len(self.neuron_um))
         module = LightFieldNetwork(
-            frame, self.shapes.control_shape, config.layers, len(self.class_names), config.mix_colours
+            frame, self.shapes.control_shape, config.layers, len(self.class_names), config.start_spread
         )
         # Recognition weighs the one class as much as all the rest, taking the classes to be equally common.
         classes = len(self.spec.class_names)
