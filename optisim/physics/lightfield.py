@@ -161,6 +161,8 @@ def transfer_matrix(array: NeuronArray, controls: Float[ArrayLike, "*cells"]) ->
     return rays_to_matrix(array.gain * array.along_rays(jnp.asarray(controls)))
 
 
-def x_activation(frames: Float[Array, "batch rows columns *colours"]) -> Float[Array, "batch rows columns *colours"]:
+def x_activation(
+    frames: Float[ArrayLike, "batch rows columns *colours"],
+) -> Float[Array, "batch rows columns *colours"]:
     """Each frame minus itself turned by 180°, which gives light a sign."""
-    return frames - frames[:, ::-1, ::-1]
+    return frames - jnp.flip(frames, axis=(1, 2))
