@@ -29,7 +29,9 @@ def main():
     for side in SIDES:
         recipe = MetasurfaceRecipe(optisim.MetasurfaceConfig.preset("paper", apertures=side**2), data.spec)
         steps = max(3, 10**6 // side**2)
-        contenders[side**2] = step_timer(recipe.loss, recipe.initial_params(), recipe.geometry, data.train, steps)
+        contenders[side**2] = step_timer(
+            recipe.simulated_loss, recipe.initial_params(), recipe.tables, data.train, steps
+        )
     times = side_by_side(contenders, rounds=3)
     ratios = [times[large**2] / times[small**2] for small, large in pairwise(SIDES)]
     report(

@@ -28,9 +28,9 @@ def step_timer(loss, params, tables, data, steps, batch_size=50):
 
 
 def folded_tables(recipe):
-    lag = np.fft.fftfreq(224, 1 / 224) * 10.0 + recipe.source_um[0, 0] - recipe.aperture_um[0, 0]
+    lag = np.fft.fftfreq(224, 1 / 224) * 10.0 + recipe.layout.source_um[0, 0] - recipe.layout.aperture_um[0, 0]
     spectrum = np.fft.fft2(Wave(10.0).at(lag, lag[:, None], 100.0)) / 16
-    outgoing = Wave(10.0, obliquity=1).table(recipe.detector_um, recipe.aperture_um)
+    outgoing = Wave(10.0, obliquity=1).table(recipe.layout.detector_um, recipe.layout.aperture_um)
     return jnp.asarray(outgoing.reshape(10, 112, 112)), jnp.asarray(spectrum)
 
 
@@ -55,7 +55,7 @@ def main():
     np.testing.assert_allclose(folded_loss(params, tables, batch, None)[0], ours, rtol=1e-4)
 
     contenders = {
-        "optisim": step_timer(recipe.loss, params, recipe.geometry, data.train, 100),
+        "optisim": step_timer(recipe.simulated_loss, params, recipe.tables, data.train, 100),
         "folded FFT": step_timer(folded_loss, params, tables, data.train, 100),
     }
     if torch_python:

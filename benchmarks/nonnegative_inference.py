@@ -17,10 +17,7 @@ def main():
         )
         variables = model.init(jax.random.key(0), images)
         network, params, _ = convert(model, variables, images)
-        signed, converted = (
-            jitted_timer(model.apply, variables, images),
-            jitted_timer(network.apply, params, images),
-        )
+        signed, converted = (jitted_timer(model.apply, variables, images), jitted_timer(network.apply, params, images))
         times = side_by_side({"signed_ms": signed, "converted_ms": converted})
         results[architecture] = {name: round(1e3 * time, 2) for name, time in times.items()}
         results[architecture]["ratio"] = round(times["converted_ms"] / times["signed_ms"], 2)

@@ -8,6 +8,7 @@ from optisim.experiments.microring import MicroringConfig
 from optisim.experiments.nonnegative import NonNegativeConfig
 from optisim.experiments.percolation import PercolationConfig
 from optisim.run import Run, load_run
+from optisim.tolerances import tolerance
 from optisim.training import train
 
 __all__ = [
@@ -20,5 +21,6 @@ __all__ = [
     "Run",
     "load_dataset",
     "load_run",
+    "tolerance",
     "train",
 ]

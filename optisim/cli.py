@@ -17,6 +17,7 @@ from optisim.run import load_run
 from optisim.runs.folder import RunFolder
 from optisim.settings import read_toml
 from optisim.spectrum import write_spectrum
+from optisim.tolerances import tolerance
 from optisim.training import default_folder, train
 
 
@@ -37,10 +38,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _add_settings(parser: argparse.ArgumentParser, config_type: type[Config]) -> None:
-    group, quick = (
-        parser.add_argument_group("settings (the quick preset's value in brackets)"),
-        config_type.preset(),
-    )
+    group, quick = (parser.add_argument_group("settings (the quick preset's value in brackets)"), config_type.preset())
     for field in dataclasses.fields(config_type):
         kind: Any = field.type
         options: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
@@ -73,11 +71,7 @@ def _train(args: argparse.Namespace) -> None:
         settings = folder.config() | settings
     config = config_type.preset(args.preset or "quick", **settings | _settings_given(args, config_type))
     run = train(
-        config,
-        args.out,
-        hardware=getattr(args, "hardware", None) or None,
-        resume=args.resume,
-        overwrite=args.overwrite,
+        config, args.out, hardware=getattr(args, "hardware", None) or None, resume=args.resume, overwrite=args.overwrite
     )
     _print_metrics(run.metrics)
     print(f"run folder: {run.path}")
@@ -97,8 +91,20 @@ def _predict(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    load_run(args.run).export(args.to, overwrite=args.overwrite)
+    run = load_run(args.run, hardware=args.hardware)
+    written = run.export(args.to, levels=args.levels, overwrite=args.overwrite)
     say(f"wrote {args.to}")
+    try:
+        print(f"test accuracy as written: {run.accuracy_of(written, args.data):.2%}")
+    except OptisimError as error:
+        say(f"its accuracy was not measured: {error}")
+
+
+def _tolerance(args: argparse.Namespace) -> None:
+    options = {name: getattr(args, name) for name in ("data", "only", "draws", "images", "seed")}
+    found = tolerance(load_run(args.run), **options)
+    found.save(args.out or args.run)
+    print(found.report())
 
 
 def _spectrum(args: argparse.Namespace) -> None:
@@ -146,8 +152,28 @@ def build_parser() -> Parser:
     sub.add_argument("images", nargs="+", metavar="IMAGE")
 
     sub = on_run("export", _export, "write the trained hardware to a file")
-    sub.add_argument("--to", type=Path, required=True, metavar="FILE.npz")
+    sub.add_argument(
+        "--to",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help=".npz or .csv; .gds or .stl for a metasurface; .png for panels",
+    )
+    sub.add_argument(
+        "--levels", type=int, default=0, metavar="N", help="round thicknesses, drives or weights to N steps"
+    )
+    sub.add_argument("--data", metavar="SOURCE", help="measure the accuracy on this instead of the run's own data")
+    sub.add_argument("--hardware", metavar="simulated|MODULE:FACTORY", help="measure the accuracy on this hardware")
     sub.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
+
+    listed: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    sub = on_run("tolerance", _tolerance, "measure accuracy against each imperfection")
+    sub.add_argument("--data", metavar="SOURCE", help="test on this instead of the run's own data")
+    sub.add_argument("--only", metavar="SETTING", help="sweep only these imperfections", **listed)
+    sub.add_argument("--draws", type=int, default=20, metavar="N", help="random devices at each size [20]")
+    sub.add_argument("--images", type=int, default=1000, metavar="N", help="test images at most [1000]")
+    sub.add_argument("--seed", type=int, default=0, metavar="N", help="seeds the draws [0]")
+    sub.add_argument("--out", type=Path, metavar="FOLDER", help="for tolerance.csv and tolerance.png [the run's]")
 
     sub = command("spectrum", _spectrum, "compute a ring bank's through and drop power")
     sub.add_argument("bank", type=Path, metavar="BANK.toml")
@@ -156,7 +182,6 @@ def build_parser() -> Parser:
 
     sub = command("reproduce", _reproduce, "measure a paper's results and print ours beside them")
     sub.add_argument("name", metavar="|".join(STUDIES))
-    listed: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     sub.add_argument("--data", metavar="[NAME=]SOURCE", help="data sets to use [download them all]", **listed)
     sub.add_argument("--only", metavar="PART", help="run only these parts", **listed)
     sub.add_argument("--out", type=Path, metavar="FOLDER", help="for runs and plots [runs/reproduce-NAME]")

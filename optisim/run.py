@@ -1,7 +1,7 @@
 """A trained device, and what can be done with it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax
@@ -15,7 +15,7 @@ from optisim.errors import OptisimError
 from optisim.experiments import recipe_for
 from optisim.experiments.recipe import Config, Metrics, Recipe
 from optisim.hardware import Hardware
-from optisim.runs.files import check_target, read_json, write_arrays
+from optisim.runs.files import check_target, read_json, write_arrays, write_bytes, write_csv
 from optisim.runs.folder import RunFolder
 
 
@@ -64,22 +64,37 @@ class Run:
             raise OptisimError("this run estimates depth and has no classes: its maps come from Run.scores in Python")
         return [self.recipe.class_names[i] for i in self.scores(images).argmax(axis=1)]
 
-    def export(self, to: str | Path, *, overwrite: bool = False) -> None:
-        """Write the trained hardware, in the format of the suffix."""
-        to = Path(to)
+    def export(self, to: str | Path, *, levels: int = 0, overwrite: bool = False) -> PyTree:
+        """Write the trained hardware in the format of the suffix, and return the parameters as written.
+
+        `levels` rounds the thicknesses, drives or weights to so many steps. Some formats always have levels.
+        """
+        to, recipe = Path(to), self.recipe
         if to.resolve() == (self.path / "params.npz").resolve():
             raise OptisimError(f"{to} is the run's own parameter file: choose another name")
-        check_target(to, [".npz"], overwrite)
-        about = {
-            "class_names": np.array(self.recipe.class_names, str),
-            "image_shape": np.array(self.recipe.spec.image_shape),
-        }
-        write_arrays(to, self.recipe.design(self.params) | about)
+        if levels < 0 or levels == 1:
+            raise OptisimError(f"levels must be 2 or more, not {levels}")
+        suffix = check_target(to, [".npz", ".csv", *recipe.writers()], overwrite)
+        writer = recipe.writers().get(suffix)
+        levels = levels or (writer.default_levels if writer else 0)
+        params = recipe.in_levels(self.params, levels) if levels else self.params
+        if writer:
+            write_bytes(to, writer.encode(recipe.design(params), levels))
+        elif suffix == ".csv":
+            write_csv(to, recipe.table(params))
+        else:
+            about = {"class_names": np.array(recipe.class_names, str), "image_shape": np.array(recipe.spec.image_shape)}
+            write_arrays(to, recipe.design(params) | about)
+        return params
+
+    def accuracy_of(self, params: PyTree, data: str | Path | None = None) -> float:
+        """The test accuracy that other parameters, such as those that `export` returns, give on this device."""
+        return replace(self, params=params).evaluate(data)["test_accuracy"]
 
 
 def stored_config(folder: RunFolder) -> Config:
     settings = folder.config()
-    return recipe_for(str(settings.get("system"))).config_type.preset(**settings)
+    return recipe_for(str(settings.pop("system", None))).config_type.from_dict(settings)
 
 
 def load_run(path: str | Path, *, hardware: Hardware | str | None = None) -> Run:

@@ -7,12 +7,7 @@ import optisim
 from optisim.cli import main
 
 settings.register_profile(
-    "optisim",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=15,
-    suppress_health_check=list(HealthCheck),
+    "optisim", derandomize=True, database=None, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("optisim")
 

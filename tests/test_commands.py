@@ -103,11 +103,7 @@ def test_predict_gives_one_class_however_the_digit_was_saved(run, digits, cli, t
 
 @pytest.mark.parametrize(
     "design",
-    [
-        {"detection": "direct"},
-        {"pairs": 2, "surfaces": 1},
-        {"pairs": 3, "surfaces": 2, "coherence": "coherent"},
-    ],
+    [{"detection": "direct"}, {"pairs": 2, "surfaces": 1}, {"pairs": 3, "surfaces": 2, "coherence": "coherent"}],
 )
 def test_an_export_simulates_without_optisim(design, digits, cli, tmp_path):
     keep = digits["y_train"][:300] < 3

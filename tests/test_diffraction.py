@@ -26,16 +26,8 @@ def layout(image_shape, apertures, distance=100.0, pitch=10.0):
     rng = np.random.default_rng(1)
     width = square_side(apertures) * pitch
     detector = np.c_[rng.uniform(-width / 3, width / 3, (3, 2)), np.full(3, 2 * distance)]
-    points = (
-        grid_points(image_shape, width / max(image_shape), -distance),
-        filled_square(apertures, pitch),
-        detector,
-    )
-    return (
-        points,
-        rng.uniform(0, 2 * np.pi, apertures).astype(np.float32),
-        rng.uniform(size=(2, len(points[0]))),
-    )
+    points = (grid_points(image_shape, width / max(image_shape), -distance), filled_square(apertures, pitch), detector)
+    return (points, rng.uniform(0, 2 * np.pi, apertures).astype(np.float32), rng.uniform(size=(2, len(points[0]))))
 
 
 def method_of(geometry):

@@ -74,11 +74,7 @@ def test_x_activation_subtracts_the_turned_frame():
 
 @given(st.floats(0, 1), st.floats(0, 1), st.floats(0, 0.2))
 def test_malus_matches_jones_and_mueller_calculus(first, second, leakage):
-    elements = (
-        pol.rotator(np.pi / 2 * first),
-        pol.rotator(np.pi / 2 * second),
-        pol.polarizer(np.pi / 2, leakage),
-    )
+    elements = (pol.rotator(np.pi / 2 * first), pol.rotator(np.pi / 2 * second), pol.polarizer(np.pi / 2, leakage))
     expected = pytest.approx(float(pol.malus(first + second, leakage)), abs=2e-6)
     assert pol.stokes(pol.chain(*elements)[:, 0])[0] == expected
     assert (pol.chain(*map(pol.mueller, elements)) @ jnp.array([1.0, 1, 0, 0]))[0] == expected

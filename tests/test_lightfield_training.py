@@ -27,18 +27,7 @@ def test_arrays_learn_and_open_again(few_digits, tmp_path, design):
 
 def test_a_users_positions_travel_with_the_run_and_recognition_names_its_class(few_digits, rng, cli, refused, tmp_path):
     positions = rng.uniform([-4e4, -4e4, 2e4], [4e4, 4e4, 7e4], (200, 3))
-    flags = [
-        "train",
-        "lightfield",
-        "--data",
-        few_digits,
-        "--image-side",
-        12,
-        "--epochs",
-        20,
-        "--out",
-        tmp_path / "run",
-    ]
+    flags = ["train", "lightfield", "--data", few_digits, "--image-side", 12, "--epochs", 20, "--out", tmp_path / "run"]
     flags += ["--array", "custom", "--positions", tmp_path / "p.npy", "--task", "recognise", "--target-class"]
     np.save(tmp_path / "p.npy", positions / 1000)
     assert "in µm" in refused(*flags, 1)
@@ -84,10 +73,7 @@ def test_the_rgbd_layout_is_read_and_missing_depth_counts_for_nothing(tmp_path):
         (["--severity", 2], "no effect"),
         (["--task", "depth"], "no depth maps"),
         (["--hardware", "no_such_module:rig"], "No module named"),
-        (
-            ["--hardware", "simulated", "--method", "calibrated", "--epochs", 1, "--settings-per-epoch", 2],
-            "captures",
-        ),
+        (["--hardware", "simulated", "--method", "calibrated", "--epochs", 1, "--settings-per-epoch", 2], "captures"),
     ],
 )
 def test_bad_settings_are_refused(refused, tmp_path, flags, message):

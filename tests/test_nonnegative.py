@@ -32,8 +32,7 @@ def random_model(body, shape):
     rng, model = np.random.default_rng(0), Model(body)
     x = jnp.asarray(rng.random((8, *shape)))
     variables = jax.tree.map(
-        lambda leaf: jnp.asarray(0.5 * rng.normal(size=leaf.shape)),
-        jax.eval_shape(model.init, jax.random.key(0), x),
+        lambda leaf: jnp.asarray(0.5 * rng.normal(size=leaf.shape)), jax.eval_shape(model.init, jax.random.key(0), x)
     )
     if "batch_stats" in variables:
         variables["batch_stats"] = jax.tree.map(lambda leaf: 0.1 + jnp.abs(leaf), variables["batch_stats"])
@@ -94,13 +93,7 @@ def test_convolutions_convert_exactly(dimensions, padding, stride, dilation, gro
     def body(x):
         spread = {"input_dilation": 2} if padding == 2 and stride == 2 else {}
         x = nn.Conv(
-            4,
-            (2, 3, 2)[:dimensions],
-            stride,
-            padding,
-            kernel_dilation=dilation,
-            feature_group_count=groups,
-            **spread,
+            4, (2, 3, 2)[:dimensions], stride, padding, kernel_dilation=dilation, feature_group_count=groups, **spread
         )(x)
         x = norm(pool(activation(norm(x)), (2,) * dimensions, padding="SAME"))
         return nn.Dense(3)(x.reshape(len(x), -1))

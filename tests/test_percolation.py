@@ -16,13 +16,7 @@ import optisim
 from optisim.layers.percolation import PercolationLayer
 from optisim.physics.bitstreams import decode, encode, multiply, pack, unpack
 from optisim.physics.percolation import digital_neuron, exact_curve, firing_probability, spanning_counts
-from optisim.physics.resistor_grid import (
-    analog_neuron,
-    fit_sigmoid,
-    grid_current,
-    standard_patterns,
-    threshold_between,
-)
+from optisim.physics.resistor_grid import analog_neuron, fit_sigmoid, grid_current, standard_patterns, threshold_between
 
 COUNTS = json.loads((Path(__file__).with_name("reference") / "spanning-counts.json").read_text())
 KEY, OTHER = jax.random.split(jax.random.key(0))
@@ -172,9 +166,7 @@ def test_a_layers_streams_and_rates_agree(rng):
     layer, x = PercolationLayer(6, (3, 4)), jnp.asarray(rng.random((2, 20)))
     variables = layer.init(KEY, KEY, x)
     np.testing.assert_allclose(
-        decode(layer.apply(variables, KEY, encode(OTHER, x, 20_000))),
-        layer.apply(variables, KEY, x, 20_000),
-        atol=0.02,
+        decode(layer.apply(variables, KEY, encode(OTHER, x, 20_000))), layer.apply(variables, KEY, x, 20_000), atol=0.02
     )
 
 
@@ -188,6 +180,6 @@ def test_classifiers_learn_and_depend_on_their_stream_length(few_digits, tmp_pat
     assert optisim.load_run(run.path).evaluate() == run.metrics
     test = run.test_split()
     assert (
-        np.mean(run.recipe.scores(run.params, test.inputs, bits=1).argmax(1) == test.targets)
+        np.mean(run.recipe.simulated_scores(run.params, test.inputs, bits=1).argmax(1) == test.targets)
         < run.metrics["test_accuracy"] - 0.15
     )

@@ -7,16 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from optisim.data.dataset import (
-    Dataset,
-    DataSpec,
-    Provenance,
-    RawData,
-    Split,
-    checked_images,
-    split_dataset,
-    unseen,
-)
+from optisim.data.dataset import Dataset, DataSpec, Provenance, RawData, Split, checked_images, split_dataset, unseen
 from optisim.data.folders import PARTS, files_below
 from optisim.data.formats import read_npz
 from optisim.data.images import fit_images, full_scale, open_image, read_image, resized

@@ -26,11 +26,7 @@ def absolute_source(source: str) -> str:
 
 
 def load_dataset(
-    source: str | Path = SAMPLE,
-    *,
-    validation_fraction: float = 0.1,
-    colour: bool = False,
-    image_side: int = 0,
+    source: str | Path = SAMPLE, *, validation_fraction: float = 0.1, colour: bool = False, image_side: int = 0
 ) -> Dataset:
     """Read and split a data set. Images become grey unless `colour`, and are resized if `image_side` is set."""
     raw = _read(str(source), colour, (image_side, image_side) if image_side else None)

@@ -2,19 +2,25 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
-from jaxtyping import PyTree
+import optax
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from optisim.data import Split
+from optisim.data import Dataset, Split
 from optisim.errors import OptisimError
-from optisim.experiments.recipe import Config, Recipe
+from optisim.experiments.recipe import Config, Metrics, Recipe, accuracy
 from optisim.hardware.camera import Camera
 from optisim.hardware.protocol import SIMULATED, Hardware, Shapes, check_driver, load_driver
 from optisim.hardware.simulated import SimulatedRig
 from optisim.layers.device import Device
-from optisim.learning.functional import FunctionalTraining
+from optisim.learning.functional import FunctionalLearner, FunctionalTraining
+from optisim.learning.loop import Step, Training, fit
+from optisim.learning.objectives import cross_entropy, in_batches
+from optisim.learning.surrogates import Surrogate
 from optisim.runs.checkpoint import Checkpoints
 from optisim.settings import setting
 
@@ -28,6 +34,7 @@ class BenchConfig(Config, FunctionalTraining):
     severity: float = setting(1.0, "simulated rig: size of its faults; 1 is mild and 3 harsh", at_least=0, at_most=6)
 
     def check_effects(self) -> None:
+        super().check_effects()
         if self.hardware != SIMULATED:
             self.refuse_unused("rig_seed", "severity", unless="hardware is simulated")
         if not self.hardware:
@@ -42,13 +49,23 @@ class BenchRecipe(Recipe[B]):
 
     shapes: Shapes
     hardware: Hardware | None = None
+    also_on_hardware: tuple[str, ...] = ()
     camera: Camera  # keeps the captures of a training run
 
     @abstractmethod
     def simulated_rig(self) -> SimulatedRig: ...
 
-    @abstractmethod
-    def simulated_scores(self, params: PyTree, images: np.ndarray) -> np.ndarray: ...
+    @property
+    def test_key(self) -> PRNGKeyArray:
+        return jax.random.fold_in(jax.random.key(self.config.seed), 2**31)
+
+    @cached_property
+    def _perturbed(self) -> Any:
+        return jax.jit(partial(self.perturbed, errors=self.errors))
+
+    def simulated_scores(self, params: PyTree, images: np.ndarray) -> np.ndarray:
+        """With the imperfections that the settings switch on, in one draw that training never met."""
+        return in_batches(partial(self._perturbed, params, self.tables, key=self.test_key), images, self.images_at_once)
 
     @abstractmethod
     def scores_through(self, device: Device, params: PyTree, images: np.ndarray) -> np.ndarray: ...
@@ -59,6 +76,9 @@ class BenchRecipe(Recipe[B]):
         elif isinstance(hardware, str):
             hardware = load_driver(hardware)
         if hardware is not None:
+            for name, fault in self.imperfections().items():
+                if self.errors[name] != fault.off and name not in self.also_on_hardware:
+                    raise OptisimError(f"{name} is an imperfection of the simulator, and has no effect on hardware")
             check_driver(hardware, self.shapes)
         self.hardware = hardware
 
@@ -83,3 +103,68 @@ class BenchRecipe(Recipe[B]):
         # Unlike `in_batches` this does not pad the last pass, which would spend captures.
         starts = range(0, len(images), IMAGES_PER_PASS)
         return np.concatenate([self.scores_through(device, params, images[i : i + IMAGES_PER_PASS]) for i in starts])
+
+
+class OneLayerRecipe(BenchRecipe[B]):
+    """A system whose hardware is one layer. It supplies its rig, its surrogate, a start and its electronics.
+
+    It is its own `Network` for functional learning.
+    """
+
+    measured_once = ("surrogate_accuracy",)
+    logit_scale = 1.0
+
+    @abstractmethod
+    def surrogate(self) -> Surrogate: ...
+
+    @abstractmethod
+    def start_on_hardware(self, data: Dataset, checkpoints: Checkpoints) -> PyTree:
+        """The parameters that training on hardware starts from."""
+
+    def outputs(self, params: PyTree, device: Device, images: Any) -> Any:
+        return self.scores_through(device, params, images)
+
+    def loss(self, params: PyTree, device: Device, batch: Split, step: Step) -> tuple[Array, Array]:
+        return cross_entropy(self.logit_scale * self.outputs(params, device, batch.inputs), batch.targets)
+
+    def optimiser(self, learning_rate: float) -> optax.GradientTransformation:
+        return optax.adam(learning_rate)
+
+    def project(self, params: PyTree) -> PyTree:
+        return params
+
+    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+        return {"accuracy": accuracy(outputs, targets)}
+
+    def learn_on_hardware(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
+        learner = FunctionalLearner(self, self.surrogate(), self.open_camera(checkpoints), self.config)
+        params, fitted = learner.train(self.start_on_hardware(data, checkpoints), None, data, checkpoints)
+        model = partial(learner.predict, fitted.z, fitted.tables)
+        believed = in_batches(jax.jit(partial(self.outputs, params, model)), data.test.inputs, self.images_at_once)
+        return params, {
+            "surrogate_accuracy": accuracy(believed, data.test.targets),
+            "captures": self.camera.frames_taken(),
+        }
+
+    def learn_with_true_gradient(self, params: PyTree, data: Dataset, checkpoints: Checkpoints) -> PyTree:
+        """The ceiling for functional learning: as many steps, through the simulated rig's hidden optics."""
+        rig, config = self.simulated_rig(), self.config
+        images = config.control_steps * min(config.batch_size, data.train.size)
+        epochs = max(1, round(config.epochs * images / data.train.size))
+        return fit(
+            lambda params, faults, batch, step: self.loss(params, rig.true_device(faults), batch, step),
+            params,
+            data.train,
+            config.part(Training).replace(epochs=epochs),
+            tables=rig.faults,
+            validate=lambda params: {},
+            optimiser=self.optimiser(config.learning_rate),
+            project=self.project,
+            checkpoints=checkpoints,
+            stage="true-gradient",
+        )
+
+    def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:
+        return super().evaluate(params, test, scores) | (
+            {"test_captures": test.size} if self.hardware is not None else {}
+        )

@@ -2,21 +2,27 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 from matplotlib.figure import Figure
 
 from optisim.data import Dataset, DataSpec, Split
-from optisim.errors import require_memory
-from optisim.experiments.recipe import Config, Metrics, Recipe, accuracy
-from optisim.layers.percolation import PercolationClassifier
+from optisim.errors import OptisimError, require_memory
+from optisim.experiments.bench import BenchConfig, OneLayerRecipe
+from optisim.experiments.recipe import Errors, Imperfection, Metrics, accuracy
+from optisim.export import long_table
+from optisim.hardware.percolation_rig import PercolationRig
+from optisim.hardware.protocol import Shapes
+from optisim.layers.device import Device
+from optisim.layers.percolation import Faults, PercolationClassifier, lit_probability
 from optisim.learning.loop import Step, fit
 from optisim.learning.objectives import cross_entropy, in_batches
+from optisim.learning.surrogates.percolation import PercolationSurrogate
 from optisim.physics.bitstreams import word_count
 from optisim.report import percolation as pictures
 from optisim.runs.checkpoint import Checkpoints
@@ -27,7 +33,7 @@ VALIDATION_BITS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class PercolationConfig(Config):
+class PercolationConfig(BenchConfig):
     """Grids that fire when light joins their electrodes, computing on stochastic bit streams."""
 
     system = "percolation"
@@ -41,16 +47,28 @@ class PercolationConfig(Config):
     bits: int = setting(256, "length of the streams when testing", at_least=1, at_most=2**20)
     training_bits: int = setting(32, "trials behind each gradient", at_least=1, at_most=2**20)
     logit_scale: float = setting(40.0, "multiplies the firing rates in the loss", above=0)
+    stuck_fraction: float = setting(0.0, "imperfection: share of cells stuck dark or lit", at_least=0, at_most=1)
+    contrast: float = setting(
+        0.0, "imperfection: analog neurons of this contrast, slow to simulate; 0 is digital", at_least=0
+    )
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "quick": {"epochs": 4, "batch_size": 50, "learning_rate": 0.05},
+        "bench": {"voters": 8, "epochs": 6, "batch_size": 100, "learning_rate": 0.04, "logit_scale": 30.0},
+        "one-layer": {"epochs": 2, "batch_size": 100, "learning_rate": 0.04},
         "best": {"hidden": (256,), "epochs": 4, "batch_size": 100, "learning_rate": 0.04},
-        "two-layer": {"hidden": (256,), "epochs": 2, "batch_size": 100, "learning_rate": 0.04},
     }
 
+    def check(self) -> None:
+        if self.hardware and self.hidden:
+            raise OptisimError("percolation hardware runs one layer: leave hidden empty")
+        if self.contrast and (self.contrast <= 1 or self.connectivity != 4):
+            raise OptisimError("an analog grid needs a contrast above 1, and joins its cells as connectivity 4 does")
 
-class PercolationRecipe(Recipe[PercolationConfig]):
+
+class PercolationRecipe(OneLayerRecipe[PercolationConfig]):
     config_type = PercolationConfig
+    also_on_hardware = ("bits",)
 
     def __init__(self, config: PercolationConfig, spec: DataSpec) -> None:
         super().__init__(config, spec)
@@ -64,66 +82,95 @@ class PercolationRecipe(Recipe[PercolationConfig]):
             "use fewer neurons or bits",
         )
         self.model = PercolationClassifier(classes, config.voters, config.hidden, grid, config.connectivity)
-        self._apply: Any = jax.jit(self.model.apply, static_argnames=("bits", "streams"))
+        self.logit_scale, self.images_at_once = config.logit_scale, self._images_at_once(config.bits)
+        self.shapes = Shapes(spec.image_shape[:2], (self.neurons, *grid), (self.neurons,))
+        self._streamed = jax.jit(partial(self.perturbed, errors=self.errors), static_argnames="bits")
 
-    def scores(self, params: PyTree, images: np.ndarray, bits: int = 0) -> np.ndarray:
-        bits = bits or self.config.bits
+    def _images_at_once(self, bits: int) -> int:
+        return max(1, WORDS_AT_ONCE // (self.cells * (bits if self.config.contrast else word_count(bits))))
 
-        def through_grids(batch: np.ndarray) -> Array:
-            return self._apply(params, jax.random.key(self.config.seed), batch, bits=bits, streams=True)
+    def imperfections(self) -> dict[str, Imperfection]:
+        shorter = [bits for bits in (256, 64, 16, 4, 1) if bits < self.config.bits] or [1]
+        return {
+            "bits": Imperfection(shorter, off=self.config.bits, replan=True),
+            "stuck_fraction": Imperfection((0.005, 0.01, 0.02, 0.05, 0.1, 0.2)),
+            **({"contrast": Imperfection((1000, 100, 14, 4), replan=True)} if self.config.connectivity == 4 else {}),
+        }
 
-        return in_batches(through_grids, images, max(1, WORDS_AT_ONCE // (self.cells * word_count(bits))))
+    def perturbed(
+        self, params: PyTree, tables: None, images: Array, key: PRNGKeyArray, errors: Errors, bits: int = 0
+    ) -> Any:
+        faults = Faults(errors["stuck_fraction"], errors.get("contrast", 0.0))
+        return self.model.apply(params, key, images, bits or errors["bits"], streams=True, faults=faults)
+
+    def simulated_scores(self, params: PyTree, images: np.ndarray, bits: int = 0) -> np.ndarray:
+        bits, key = bits or self.config.bits, jax.random.key(self.config.seed)
+        return in_batches(partial(self._streamed, params, None, key=key, bits=bits), images, self._images_at_once(bits))
+
+    @cached_property
+    def initial(self) -> PyTree:
+        key, dark = jax.random.key(self.config.seed), np.zeros((1, *self.spec.image_shape), np.float32)
+        return jax.jit(partial(self.model.init, bits=1, streams=True))(key, key, dark)
+
+    def project(self, params: PyTree) -> PyTree:
+        return jax.tree.map(lambda weight: jnp.clip(weight, 0, 1), params)
 
     def train(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
-        config, key = self.config, jax.random.key(self.config.seed)
-        variables = jax.jit(partial(self.model.init, bits=1, streams=True))(key, key, data.train.inputs[:1])
+        config, variables = self.config, self.initial
+        counts = {"neurons": self.neurons, "cells": self.cells, "bits": config.bits}
+        if self.hardware is not None:
+            learnt, metrics = self.learn_on_hardware(data, checkpoints)
+            return variables | learnt, counts | metrics
 
         def loss(params: PyTree, wiring: PyTree, batch: Split, step: Step) -> tuple[Array, Array]:
-            rates = self._apply(
-                {"params": params, "wiring": wiring},
-                step.key,
-                batch.inputs,
-                bits=config.training_bits,
-                streams=False,
+            options: dict[str, Any] = {"streams": False, "faults": Faults(config.stuck_fraction, config.contrast)}
+            rates: Any = self.model.apply(
+                {"params": params, "wiring": wiring}, step.key, batch.inputs, config.training_bits, **options
             )
             return cross_entropy(config.logit_scale * rates, batch.targets)
 
         def validate(params: PyTree) -> dict[str, float]:
-            scores = self.scores(
+            scores = self.simulated_scores(
                 variables | {"params": params}, data.validation.inputs, min(config.bits, VALIDATION_BITS)
             )
             return {"accuracy": accuracy(scores, data.validation.targets)}
 
-        def project(params: PyTree) -> PyTree:
-            return jax.tree.map(lambda weight: jnp.clip(weight, 0, 1), params)
+        options: dict[str, Any] = {"tables": variables["wiring"], "project": self.project, "checkpoints": checkpoints}
+        return variables | {
+            "params": fit(loss, variables["params"], data.train, config, validate=validate, **options)
+        }, counts
 
-        params = fit(
-            loss,
-            variables["params"],
-            data.train,
-            config,
-            tables=variables["wiring"],
-            validate=validate,
-            project=project,
-            checkpoints=checkpoints,
+    def start_on_hardware(self, data: Dataset, checkpoints: Checkpoints) -> PyTree:
+        return {"params": self.initial["params"]}
+
+    def scores_through(self, device: Device, params: PyTree, images: Any) -> Any:
+        rates = device(images[..., 0], params["params"]["layer_0"]["weight"])
+        return rates.reshape(len(images), -1, self.config.voters).mean(axis=2)
+
+    def simulated_rig(self) -> PercolationRig:
+        config, wiring = self.config, self.initial["wiring"]["layer_0"]["input"]
+        return PercolationRig(self.shapes, wiring, config.connectivity, config.bits, config.rig_seed, config.severity)
+
+    def surrogate(self) -> PercolationSurrogate:
+        return PercolationSurrogate(
+            self.initial["wiring"]["layer_0"]["input"], self.config.connectivity, self.config.training_bits
         )
-        return variables | {"params": params}, {
-            "neurons": self.neurons,
-            "cells": self.cells,
-            "bits": config.bits,
-        }
 
     def figures(self, params: PyTree, data: Dataset) -> dict[str, Figure]:
         weight, wiring = params["params"]["layer_0"]["weight"], params["wiring"]["layer_0"]["input"]
         heard = data.test.inputs[0].ravel()[wiring[:8]]
-        lit = np.random.default_rng(0).random(heard.shape) < heard * weight[:8] + (1 - heard) * (1 - weight[:8])
+        lit = np.random.default_rng(0).random(heard.shape) < lit_probability(heard, weight[:8])
         return {"weights": pictures.weights(weight), "grids": pictures.grids(lit, self.config.connectivity)}
 
     def design(self, params: PyTree) -> dict[str, np.ndarray]:
-        design = {
-            "connectivity": np.asarray(self.config.connectivity),
-            "voters": np.asarray(self.config.voters),
-        }
+        design = {"connectivity": np.asarray(self.config.connectivity), "voters": np.asarray(self.config.voters)}
         for name, layer in params["params"].items():
             design |= {f"{name}_weight": layer["weight"], f"{name}_input": params["wiring"][name]["input"]}
         return design
+
+    def table(self, params: PyTree) -> dict[str, Any]:
+        layers = {name: params["wiring"][name] | layer for name, layer in params["params"].items()}
+        return long_table(layers, "neuron", "row", "column")
+
+    def in_levels(self, params: PyTree, levels: int) -> PyTree:
+        return params | {"params": jax.tree.map(lambda w: np.rint(w * (levels - 1)) / (levels - 1), params["params"])}

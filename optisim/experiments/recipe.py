@@ -2,19 +2,20 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 from matplotlib.figure import Figure
 
 from optisim.data import Dataset, DataSpec, Split, load_dataset
 from optisim.data.dataset import Provenance
 from optisim.data.sources import SAMPLE, absolute_source, load_test_split
 from optisim.errors import OptisimError, unknown
+from optisim.export import Writer
 from optisim.hardware import Hardware
 from optisim.learning.loop import Training
 from optisim.report.figures import confusion_matrix
@@ -62,6 +63,18 @@ class Config(Training):
         return {"system": self.system, **dataclasses.asdict(self)}
 
 
+class Imperfection(NamedTuple):
+    """A setting that `optisim tolerance` sweeps, with its values from mild to severe."""
+
+    values: Sequence[float]
+    off: float = 0
+    random: bool = True  # whether draws differ
+    replan: bool = False  # whether it changes tables or shapes, and so cannot be traced
+
+
+# The size of each imperfection, by its setting's name. One of them may be a traced array.
+Errors = Mapping[str, Any]
+
 C = TypeVar("C", bound=Config)
 
 
@@ -69,6 +82,7 @@ class Recipe(ABC, Generic[C]):
     """A system's device for one configuration and one kind of data. Making one checks that it can be built."""
 
     config_type: ClassVar[type[Config]]
+    images_at_once = 1000
     # Test figures that only training can measure. They say nothing about other data.
     measured_once: ClassVar[tuple[str, ...]] = ()
 
@@ -109,6 +123,41 @@ class Recipe(ABC, Generic[C]):
     @abstractmethod
     def design(self, params: PyTree) -> dict[str, np.ndarray]:
         """The trained hardware, as arrays that make sense without optisim."""
+
+    @abstractmethod
+    def table(self, params: PyTree) -> dict[str, Any]:
+        """The same as the columns of a CSV file, with a row for each thing to make or set."""
+
+    def in_levels(self, params: PyTree, levels: int) -> PyTree:
+        """The parameters of hardware that has only so many levels."""
+        raise OptisimError(f"--levels does not apply to {self.config.system} runs")
+
+    def writers(self) -> dict[str, Writer]:
+        """The system's own file formats, by suffix."""
+        return {}
+
+    @abstractmethod
+    def imperfections(self) -> dict[str, Imperfection]: ...
+
+    @abstractmethod
+    def perturbed(self, params: PyTree, tables: PyTree, images: Array, key: PRNGKeyArray, errors: Errors) -> Array:
+        """The scores of one draw of the imperfect device. It must work under `jit` and `vmap`."""
+
+    @property
+    def tables(self) -> PyTree:
+        """The large constants that `perturbed` takes as an argument."""
+        return None
+
+    @property
+    def errors(self) -> Errors:
+        return {name: getattr(self.config, name) for name in self.imperfections()}
+
+    def light_budget(self, params: PyTree, images: np.ndarray, photons: float) -> Metrics:
+        """The throughput, and what the source must emit for so many detected photons, if the system counts them."""
+        return {}
+
+    def share_right(self, scores: Array, targets: Array) -> Array:
+        return (scores.argmax(axis=1) == targets).mean()
 
     def final_scores(self, params: PyTree, test: Split) -> np.ndarray:
         """The scores that end a training run."""

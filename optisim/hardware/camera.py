@@ -85,11 +85,10 @@ class Camera:
             return False
         if np.ptp(frames) == 0 or self._exposure is None:
             return bool(np.ptp(frames) == 0)
-        dark, lit = self._exposure.frames[:2].mean(), self._exposure.frames[2:].mean()
-        return bool(
-            (frames.mean() - dark) * self._exposure.inputs.mean()
-            < 0.02 * (lit - dark) * min(inputs.mean(), self._exposure.inputs.mean())
-        )
+        dark, again = self._exposure.frames[:2]
+        noise, lit = np.abs(again - dark).mean(), np.abs(self._exposure.frames[2:] - dark).mean()
+        dimmer = min(1, inputs.mean() / self._exposure.inputs.mean())
+        return bool(lit > 5 * noise and np.abs(frames - dark).mean() < 1.1 * noise + 0.02 * lit * dimmer)
 
     def _read(self, name: str) -> Capture:
         assert self.folder

@@ -26,13 +26,7 @@ class LightFieldRig(SimulatedRig):
     """Panels, or loose neurons if `neuron_um` is given. Severity 1 is mild, and 3 is harsh."""
 
     def __init__(
-        self,
-        bench: Bench,
-        shapes: Shapes,
-        neuron_um: np.ndarray | None = None,
-        *,
-        seed: int = 0,
-        severity: float = 1.0,
+        self, bench: Bench, shapes: Shapes, neuron_um: np.ndarray | None = None, *, seed: int = 0, severity: float = 1.0
     ) -> None:
         super().__init__(shapes, seed)
         self.bench, self.severity, self.loose = bench, severity, neuron_um is not None

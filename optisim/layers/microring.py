@@ -28,7 +28,7 @@ def layer_number(path: tuple[str, ...]) -> int:
     return zlib.crc32("/".join(path).encode()) >> 1
 
 
-def _warn_unreached(name: str, count: Array) -> None:
+def warn_unreached(name: str, count: Array) -> None:
     if count > 0:
         warnings.warn(f"{name}: calibration did not reach {count} weights", RuntimeWarning, stacklevel=1)
 
@@ -40,7 +40,7 @@ def _use_banks(layer: Any, chip: RingChip) -> None:
         weights, programmed = chip.realise(kernel.astype(float), layer_number(layer.path))
         weights = weights.astype(inputs.dtype)
         if chip.programming == "joint" and not layer.is_initializing():
-            jax.debug.callback(partial(_warn_unreached, "/".join(layer.path) or "layer"), programmed.unreached)
+            jax.debug.callback(partial(warn_unreached, "/".join(layer.path) or "layer"), programmed.unreached)
         options["precision"] = jax.lax.Precision.HIGHEST
         positive = jnp.where(inputs >= 0, inputs, 0)
         result = product(positive, weights, *geometry, **options)

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from optisim.layers.convolution import convolve
-from optisim.physics.numerics import matmul, straight_through
+from optisim.physics.numerics import matmul, salted, straight_through
 
 LINEAR_LAYERS = (nn.Dense, nn.Conv, nn.SimpleCell)
 # (the layer's name, the layer, its inputs) -> its response before any activation
@@ -116,9 +116,7 @@ class NonNegativeNetwork:
             reading = detector_reading(layer, weights, light)
             if noise is not None:
                 assert key is not None, "noise needs a key"
-                # Folding in the reading gives each step of a recurrent layer noise of its own.
-                salt = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(reading).sum(dtype=jnp.float32), jnp.uint32)
-                own = jax.random.fold_in(key, salt ^ jnp.uint32(zlib.crc32(name.encode())))
+                own = salted(jax.random.fold_in(key, zlib.crc32(name.encode())), reading)
                 reading += noise[name] * jax.random.normal(own, reading.shape)
             if watch:
                 jax.debug.callback(partial(watch, name), x, reading)

@@ -1,12 +1,13 @@
 """A non-negative network's weights as optics give them, and the signed hardware to compare with."""
 
-import warnings
 from collections.abc import Callable
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from optisim.layers.microring import layer_number
+from optisim.layers.microring import layer_number, warn_unreached
 from optisim.layers.nonnegative import signed_bias, two_rail_layer
 from optisim.layers.ring_chip import Programmed, RingChip
 from optisim.physics.numerics import rounded
@@ -25,8 +26,9 @@ def _on_both_rails(params: PyTree, floor: float, transmit: Callable[[str, Array]
         rails = jnp.stack([layer["direct"], layer["inverted"]])
         gain = jnp.maximum(rails.max(), 1e-20) / (1 - floor)
         direct, inverted = gain * transmit(name, floor + rails / gain)
-        pedestal = gain * floor * jnp.broadcast_to(layer["ceiling"], direct.shape[:-1]).sum()
-        realised[name] = layer | {"direct": direct, "inverted": inverted, "shift": layer["shift"] + pedestal}
+        # What rounding adds to the inverted rail meets the whole of α, so the bias is set for the weights as made.
+        realised[name] = two_rail_layer(direct, inverted, signed_bias(layer), layer["ceiling"])
+
     return realised
 
 
@@ -60,7 +62,5 @@ def on_balanced_banks(params: PyTree, chip: RingChip) -> PyTree:
 
 
 def _reached(name: str, programmed: Programmed) -> Array:
-    if programmed.unreached:
-        message = f"{name}: calibration did not reach {programmed.unreached} of {programmed.miss.size} weights"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    jax.debug.callback(partial(warn_unreached, name), programmed.unreached)
     return programmed.weights

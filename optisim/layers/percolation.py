@@ -1,16 +1,28 @@
 """Layers of percolation neurons with trainable weights."""
 
+from typing import Any, NamedTuple
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from optisim.physics import bitstreams
-from optisim.physics.bitstreams import Stream
+from optisim.physics.bitstreams import ONES, Stream
+from optisim.physics.numerics import is_on, straight_through, stuck
 from optisim.physics.percolation import digital_neuron, firing_probability
+from optisim.physics.resistor_grid import analog_neuron, standard_patterns, threshold_between
 
 # Where an infinite grid starts to span. Starting cells near it keeps every neuron off its flat ends.
 THRESHOLDS = {4: 0.5927, 8: 0.4073}
+
+
+class Faults(NamedTuple):
+    stuck_fraction: Any = 0.0  # of cells that are always dark or always lit
+    contrast: Any = 0.0  # makes the neurons analog, with this ratio of dark to lit resistance
+
+
+NO_FAULTS = Faults()
 
 
 class PercolationLayer(nn.Module):
@@ -26,7 +38,11 @@ class PercolationLayer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, key: PRNGKeyArray, inputs: Float[Array, "batch inputs"] | Stream, bits: int = 32
+        self,
+        key: PRNGKeyArray,
+        inputs: Float[Array, "batch inputs"] | Stream,
+        bits: int = 32,
+        faults: Faults = NO_FAULTS,
     ) -> Array | Stream:
         """Streams give streams, as on the device. Probabilities give differentiable rates over `bits` trials."""
         count = inputs.words.shape[1] if isinstance(inputs, Stream) else inputs.shape[1]
@@ -41,16 +57,28 @@ class PercolationLayer(nn.Module):
 
         wiring = self.variable("wiring", "input", wire).value
         weight = self.param("weight", near_threshold, (self.neurons, *self.grid))
+        sticking = jax.random.fold_in(key, 1)
         if isinstance(inputs, Stream):
-            heard, weights = (
-                Stream(inputs.words[:, wiring], inputs.bits),
-                bitstreams.encode(key, weight, inputs.bits),
-            )
-            return digital_neuron(bitstreams.multiply(heard, weights, bipolar=True), connectivity=self.connectivity)
-        heard_p = inputs[:, wiring]
-        return firing_probability(
-            key, heard_p * weight + (1 - heard_p) * (1 - weight), bits=bits, connectivity=self.connectivity
-        )
+            heard, weights = Stream(inputs.words[:, wiring], inputs.bits), bitstreams.encode(key, weight, inputs.bits)
+            lit = bitstreams.multiply(heard, weights, bipolar=True).words
+            lit = stuck(sticking, lit, faults.stuck_fraction, ~ONES, ONES, (*weight.shape, 1))
+            return self._fire(bitstreams.trimmed(lit, inputs.bits), faults.contrast)
+        p = stuck(sticking, lit_probability(inputs[:, wiring], weight), faults.stuck_fraction, 0, 1, weight.shape)
+        rates = firing_probability(key, p, bits=bits, connectivity=self.connectivity)
+        if not is_on(faults.contrast):
+            return rates
+        # An analog grid has no pivotal cells to count, so it borrows the digital one's gradient.
+        return straight_through(rates, bitstreams.decode(self._fire(bitstreams.encode(key, p, bits), faults.contrast)))
+
+    def _fire(self, cells: Stream, contrast: Any) -> Stream:
+        if not is_on(contrast):
+            return digital_neuron(cells, connectivity=self.connectivity)
+        return analog_neuron(cells, contrast, threshold_between(*standard_patterns(*self.grid), contrast))
+
+
+def lit_probability(heard: Array, weight: Array) -> Array:
+    """The chance that the XNOR of two independent streams is one."""
+    return heard * weight + (1 - heard) * (1 - weight)
 
 
 class PercolationClassifier(nn.Module):
@@ -63,7 +91,9 @@ class PercolationClassifier(nn.Module):
     connectivity: int = 8
 
     @nn.compact
-    def __call__(self, key: PRNGKeyArray, images: Array, bits: int, *, streams: bool) -> Float[Array, "batch classes"]:
+    def __call__(
+        self, key: PRNGKeyArray, images: Array, bits: int, *, streams: bool, faults: Faults = NO_FAULTS
+    ) -> Float[Array, "batch classes"]:
         """With `streams`, the pixels become bit streams once, and only bits pass from there to the counters.
 
         Every image then meets the same random numbers, so its class does not depend on its place in the batch.
@@ -72,6 +102,6 @@ class PercolationClassifier(nn.Module):
         signal = jax.vmap(lambda image: bitstreams.encode(key, image, bits))(x) if streams else x
         for i, neurons in enumerate((*self.hidden, self.classes * self.voters)):
             layer = PercolationLayer(neurons, self.grid, self.connectivity, name=f"layer_{i}")
-            signal = layer(jax.random.fold_in(key, i + 1), signal, bits)
+            signal = layer(jax.random.fold_in(key, i + 1), signal, bits, faults)
         rates = bitstreams.decode(signal) if isinstance(signal, Stream) else signal
         return rates.reshape(len(images), self.classes, self.voters).mean(axis=-1)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from optisim.errors import OptisimError
+from optisim.layers.convolution import convolve
 from optisim.physics import microring
 from optisim.physics.grids import centred
 from optisim.physics.numerics import matmul, rounded, straight_through
@@ -105,7 +106,7 @@ class RingChip(Settings):
         wavelength_um = self.channel_um if wavelength_um is None else wavelength_um
         return microring.plan_bank(wavelength_um, self.radii_um, coupling, coupling, bus, bus, **losses)
 
-    def shift_rad(self, shift_um: float) -> float:
+    def shift_rad(self, shift_um: Any) -> Any:
         return 2 * np.pi * shift_um / self.free_spectral_range_um
 
     def scatter_rad(self, banks: int, layer: int = 0) -> Float[Array, "banks rings"]:
@@ -116,11 +117,15 @@ class RingChip(Settings):
     def detuning_rad(self, heater_mw: Array, scatter_rad: Array) -> Array:
         return matmul(heater_mw - self.heater_bias_mw, self.heating) + scatter_rad
 
-    def weights_at(self, heater_mw: Array, scatter_rad: Array, *, balanced: bool = True) -> Array:
+    def stepped(self, heater_mw: Array, bits: Any = None) -> Array:
+        return rounded(heater_mw, 2 * self.heater_bias_mw / (2 ** (self.tuning_bits if bits is None else bits) - 1))
+
+    def weights_at(self, heater_mw: Array, scatter_rad: Array, *, balanced: bool = True, bits: Any = None) -> Array:
         """What banks give for these heater powers, differentiably, with the drivers' steps and the drift."""
-        stepped = rounded(heater_mw, 2 * self.heater_bias_mw / (2**self.tuning_bits - 1))
-        detuning = self.detuning_rad(stepped, scatter_rad) + self.shift_rad(self.drift_k * self.drift_um_per_k)
-        return microring.bank_weights(self.bank(), detuning, balanced=balanced)
+        detuning = self.detuning_rad(self.stepped(heater_mw, bits), scatter_rad)
+        return microring.bank_weights(
+            self.bank(), detuning + self.shift_rad(self.drift_k * self.drift_um_per_k), balanced=balanced
+        )
 
     @partial(jax.jit, static_argnames=("self", "balanced"))
     def program(self, target: Float[Array, "banks rings"], scatter_rad: Array, *, balanced: bool = True) -> Programmed:
@@ -158,6 +163,22 @@ class RingChip(Settings):
         weights = self.weights_at(heater_mw, scatter_rad, balanced=balanced)
         return Programmed(heater_mw, weights, error(self.detuning_rad(heater_mw, scatter_rad)))
 
+    @property
+    def window_mw(self) -> float:
+        """The heater power that black-box controls span: one channel spacing, centred on the bias."""
+        return self.channel_spacing / self.finesse * 2 * self.heater_mw_per_pi
+
+    def heater_mw_for(self, controls: Array) -> Array:
+        return self.heater_bias_mw + (controls - 0.5) * self.window_mw
+
+    def controls_for(self, heater_mw: Array) -> Array:
+        return jnp.clip(0.5 + (heater_mw - self.heater_bias_mw) / self.window_mw, 0, 1)
+
+    def frames(self, images: Array, weights: Float[Array, "banks rings"], kernel_shape: tuple[int, ...]) -> Array:
+        """What ring hardware returns for grey images: each kernel's map, brought from ±taps into [0, 1]."""
+        kernel = self.from_banks(weights, kernel_shape) / (2 * math.prod(kernel_shape[:-1]))
+        return 0.5 + convolve(images[..., None], kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
     def banks_for(self, inputs: int) -> int:
         """A neuron with more inputs than a bank has rings is split over several, whose outputs are added."""
         return -(-inputs // self.rings)
@@ -181,8 +202,20 @@ class RingChip(Settings):
             share = straight_through(share, jnp.clip(rounded(share, step), -1, 1))
         return self.weight_range * share, largest / self.weight_range
 
-    def realise(self, kernel: Array, layer: int = 0) -> tuple[Array, Programmed]:
-        """The kernel that the chip really applies. Calibration undoes the rings, so the gradient is the kernel's."""
+    def realise(
+        self, kernel: Array, layer: int = 0, unseen_rad: Any = None, bits: Any = None
+    ) -> tuple[Array, Programmed]:
+        """The kernel that the chip really applies. Calibration undoes the rings, so the gradient is the kernel's.
+
+        `unseen_rad` moves the resonances after calibration, and `bits` replaces `tuning_bits`. Both may be traced.
+        """
         target, gain = self.targets(kernel)
-        programmed = self.program(jax.lax.stop_gradient(target), self.scatter_rad(len(target), layer))
+        scatter_rad = self.scatter_rad(len(target), layer)
+        # Calibration compiles once for each chip, and does not depend on how the targets were rounded.
+        rings = self.replace(weight_bits=RingChip.weight_bits, scale_weights=True)
+        programmed = rings.program(jax.lax.stop_gradient(target), scatter_rad)
+        if unseen_rad is not None:
+            programmed = programmed._replace(
+                weights=self.weights_at(programmed.heater_mw, scatter_rad + unseen_rad, bits=bits)
+            )
         return self.from_banks(gain * straight_through(target, programmed.weights), kernel.shape), programmed

@@ -46,7 +46,6 @@ class FunctionalTraining(Training):
     validation_frames: int = setting(120, "hardware: validation images captured each epoch", at_least=2)
     dither: float = setting(0.1, "hardware: spread of the probing controls; three times this at first", above=0)
     surrogate_steps: int = setting(80, "hardware: z-steps in an epoch", at_least=1)
-    keep_light: float = setting(0.25, "training is penalised below this share of its first light level", at_least=0)
     control_steps: int = setting(96, "hardware: p-steps in an epoch", at_least=1)
 
     def capture_budget(self, layers: int) -> int:
@@ -117,7 +116,15 @@ class NoisyDevice:
 class FunctionalLearner:
     """The alternating z- and p-steps, for any network and surrogate."""
 
-    def __init__(self, network: Network, surrogate: Surrogate, camera: Camera, training: FunctionalTraining) -> None:
+    def __init__(
+        self,
+        network: Network,
+        surrogate: Surrogate,
+        camera: Camera,
+        training: FunctionalTraining,
+        keep_light: float = 0.0,
+    ) -> None:
+        self.keep_light = keep_light
         self.network, self.surrogate, self.camera, self.training = network, surrogate, camera, training
         z_steps = (WARM_UP_EPOCHS + training.epochs) * training.surrogate_steps
         self.z_steps = Optimisation(
@@ -177,8 +184,12 @@ class FunctionalLearner:
         level = np.mean([np.abs(capture.frames).mean() for capture in recent])
         return Fitted(z, tables, jnp.asarray(1.25 * np.abs(residual).mean() / np.sqrt(level), float), floor)
 
-    def train(self, params: PyTree, nominal: Device, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Fitted]:
-        """`nominal` is the ideal device; it only supplies typical inputs for the deeper layers' first probes."""
+    def train(
+        self, params: PyTree, nominal: Device | None, data: Dataset, checkpoints: Checkpoints
+    ) -> tuple[PyTree, Fitted]:
+        """`nominal` is the ideal device. It supplies typical inputs for the first probes of deeper layers, and the
+        starting light level. One layer can do without it, and then has no floor under its light.
+        """
         training, camera, key = self.training, self.camera, jax.random.key(self.training.seed)
 
         def typical(epoch: int) -> np.ndarray:
@@ -186,13 +197,18 @@ class FunctionalLearner:
                 np.random.default_rng([training.seed, epoch, 2]).choice(data.train.size, TYPICAL_IMAGES)
             ]
 
-        layers = traced(self.network, params, nominal, typical(0))
+        blank = lambda inputs, _: jnp.zeros((len(inputs), *camera.hardware.output_shape))  # noqa: E731
+        layers = traced(self.network, params, nominal or blank, typical(0))
         camera.check_exposure(np.asarray(layers[0].inputs[:EXPOSURE_FRAMES]), layers[0].controls)
         replay = [capture for epoch in range(WARM_UP_EPOCHS) for capture in self._probe(epoch, layers)]
         per_epoch = len(replay) // WARM_UP_EPOCHS
         z, tables = self.surrogate.start(key, camera, replay)
-        gain = np.mean([c.frames.mean() for c in replay[:8]]) / np.mean([nominal(*c[:2]).mean() for c in replay[:8]])
-        floor = training.keep_light * gain * jnp.stack([layer.frames.mean() for layer in layers])
+        floor = jnp.zeros(len(layers))
+        if nominal:
+            gain = np.mean([c.frames.mean() for c in replay[:8]]) / np.mean(
+                [nominal(*c[:2]).mean() for c in replay[:8]]
+            )
+            floor = self.keep_light * gain * jnp.stack([layer.frames.mean() for layer in layers])
         (z_state, p_state), history = checkpoints.restore(
             "functional", (self.z_steps.start(z), self.p_steps.start(params))
         )
@@ -207,8 +223,7 @@ class FunctionalLearner:
         with progress_bar("functional", self.p_steps.total_steps, len(history) * training.control_steps) as advance:
             for epoch in range(WARM_UP_EPOCHS + len(history), WARM_UP_EPOCHS + training.epochs):
                 replay += self._probe(
-                    epoch,
-                    traced(self.network, p_state.params, partial(self.predict, fitted.z, tables), typical(epoch)),
+                    epoch, traced(self.network, p_state.params, partial(self.predict, fitted.z, tables), typical(epoch))
                 )
                 z_state, error = self._fit_surrogate(z_state, tables, replay, epoch)
                 fitted = self._fitted(z_state.params, tables, replay[-len(layers) :], floor)

@@ -74,14 +74,7 @@ class Optimisation:
 
     @partial(jax.jit, static_argnums=0)
     def _steps(
-        self,
-        carry: tuple[State, Array],
-        tables: PyTree,
-        data: Any,
-        batches: Array,
-        key: Array,
-        start: int,
-        stop: int,
+        self, carry: tuple[State, Array], tables: PyTree, data: Any, batches: Array, key: Array, start: int, stop: int
     ) -> tuple[State, Array]:
         def body(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
             state, measures = self.step(carry[0], tables, jax.tree.map(lambda a: a[batches[i]], data), key)

@@ -15,9 +15,7 @@ def multiplicative(outer_rate: float = 0.03, inner_rate: float = 100.0) -> optax
 
     def update(gradients: PyTree, params: PyTree) -> PyTree:
         return jax.tree.map(
-            lambda slope, value: -outer_rate * jnp.abs(value) * jnp.tanh(inner_rate * slope),
-            gradients,
-            params,
+            lambda slope, value: -outer_rate * jnp.abs(value) * jnp.tanh(inner_rate * slope), gradients, params
         )
 
     return optax.stateless(update)

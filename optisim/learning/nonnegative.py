@@ -11,12 +11,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from optisim.errors import OptisimError
-from optisim.layers.nonnegative import (
-    NonNegativeNetwork,
-    detector_reading,
-    run_with,
-    two_rail_layer,
-)
+from optisim.layers.nonnegative import NonNegativeNetwork, detector_reading, run_with, two_rail_layer
 from optisim.learning.signed_layers import Signed, SignedLayers
 
 SIGNED_PRODUCTS = ("dot_general", "conv_general_dilated")
@@ -129,8 +124,7 @@ def _filled(layer: Any, weights: Signed, x: Array, values: np.ndarray) -> Array:
     """A response that is the same everywhere in an example, and takes the values in turn along the batch."""
     shape = jax.eval_shape(lambda x: _signed_response(layer, weights, x), x).shape
     return jnp.broadcast_to(
-        jnp.asarray(values[np.arange(shape[0]) * len(values) // shape[0]]).reshape(-1, *[1] * (len(shape) - 1)),
-        shape,
+        jnp.asarray(values[np.arange(shape[0]) * len(values) // shape[0]]).reshape(-1, *[1] * (len(shape) - 1)), shape
     )
 
 
@@ -159,8 +153,7 @@ def _probed_ranges(
     tail = np.geomspace(4, limit, 40)
     values = np.concatenate([-tail, np.linspace(-4, 4, 401), tail])
     inputs = jnp.broadcast_to(
-        jnp.linspace(0, input_max, len(values)).reshape(-1, *[1] * (like.ndim - 1)),
-        (len(values), *like.shape[1:]),
+        jnp.linspace(0, input_max, len(values)).reshape(-1, *[1] * (like.ndim - 1)), (len(values), *like.shape[1:])
     )
     return _input_ranges(network, inputs, lambda name, layer, x: _filled(layer, signed[name], x, values))
 
@@ -170,10 +163,7 @@ def _refuse_bare_products(signed: Mapping[str, Signed], network: NonNegativeNetw
 
     def without_layers(x: Array) -> Any:
         return run_with(
-            lambda name, layer, x: _filled(layer, signed[name], x, np.zeros(1)),
-            network.model,
-            x,
-            network.call_options,
+            lambda name, layer, x: _filled(layer, signed[name], x, np.zeros(1)), network.model, x, network.call_options
         )
 
     program = str(jax.make_jaxpr(without_layers)(inputs))

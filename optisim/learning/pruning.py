@@ -12,7 +12,7 @@ from optisim.learning.objectives import cross_entropy, in_batches
 
 
 def kernel_counts(params: PyTree) -> tuple[int, ...]:
-    return tuple(params[f"Conv_{i}"]["bias"].size for i in range(len(params) - 1))
+    return tuple(params[f"Conv_{i}"]["bias"].size for i in range(sum(name.startswith("Conv") for name in params)))
 
 
 def network_for(params: PyTree) -> ConvNet:

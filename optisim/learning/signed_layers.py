@@ -12,10 +12,7 @@ from flax.traverse_util import flatten_dict
 from jaxtyping import Array, PyTree
 
 from optisim.errors import OptisimError
-from optisim.layers.nonnegative import (
-    LINEAR_LAYERS,
-    layer_name,
-)
+from optisim.layers.nonnegative import LINEAR_LAYERS, layer_name
 
 # Flax's own modules that only arrange other layers, or do nothing at inference.
 TRANSPARENT = (nn.Sequential, nn.RNN, nn.Bidirectional, nn.Dropout)
@@ -100,8 +97,7 @@ class SignedLayers:
             return Signed(np.concatenate([own["i"]["kernel"], recurrent]), own["i"]["bias"], layer.features)
         mask = getattr(layer, "mask", None)
         return Signed(
-            own["kernel"] * (1 if mask is None else np.asarray(mask)),
-            own.get("bias", np.zeros(layer.features)),
+            own["kernel"] * (1 if mask is None else np.asarray(mask)), own.get("bias", np.zeros(layer.features))
         )
 
     def _fold(self, layer: Any, x: Array, call: Callable, args: Any, kwargs: Any) -> Any:

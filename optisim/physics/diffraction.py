@@ -15,13 +15,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float
 
 from optisim.physics.mirror import MirrorSum, plan_mirror_sum
-from optisim.physics.numerics import einsum, power, pytree, safe_sqrt, static
-from optisim.physics.propagation import (
-    CHUNK_ENTRIES,
-    Propagator,
-    plan_dense,
-    plan_propagation,
-)
+from optisim.physics.numerics import einsum, power, pytree, safe_sqrt, static, straight_through
+from optisim.physics.propagation import CHUNK_ENTRIES, Propagator, plan_dense, plan_propagation
 from optisim.physics.waves import Wave
 
 # "incoherent": sources add as intensities and apertures as fields. "coherent": both add as fields.
@@ -60,6 +55,7 @@ class PlaneGeometry:
     source: Float[Array, "sources 2 3"]
     aperture: Float[Array, "apertures 2 3"]
     propagator: Propagator
+    gap: Propagator | None
     incoming: Wave = static()
     coherence: Coherence = static()
 
@@ -71,7 +67,7 @@ def _waves(wavelength_um: float, coherence: Coherence) -> tuple[Wave, Wave]:
     return (incoming.squared(), outgoing.squared()) if coherence == "fully-incoherent" else (incoming, outgoing)
 
 
-def _points(*arrays: ArrayLike) -> list[np.ndarray]:
+def as_points(*arrays: ArrayLike) -> list[np.ndarray]:
     points = [np.asarray(array, np.float64) for array in arrays]
     if any(p.ndim != 2 or p.shape[1] != 3 or not p.size or not np.isfinite(p).all() for p in points):
         raise ValueError("positions must be finite arrays of shape (points, 3)")
@@ -91,7 +87,7 @@ def plan_geometry(
 
     "fft" skips the matrix-product form of the transform, and still sums densely off regular grids.
     """
-    source, aperture, detector = _points(source_um, aperture_um, detector_um)
+    source, aperture, detector = as_points(source_um, aperture_um, detector_um)
     incoming, outgoing = _waves(wavelength_um, coherence)
     fields = outgoing.table(detector, aperture)
     mirror = plan_mirror_sum(source, aperture, incoming, fields) if method == "auto" else None
@@ -100,7 +96,7 @@ def plan_geometry(
     return Geometry(aperture_sum, len(aperture), coherence)
 
 
-def _transmission(phase_rad: ArrayLike, coherence: Coherence) -> tuple[Array, Array]:
+def transmission_parts(phase_rad: ArrayLike, coherence: Coherence) -> tuple[Array, Array]:
     phase = jnp.asarray(phase_rad, float) * (coherence != "fully-incoherent")
     cos, sin = jnp.cos(phase), jnp.sin(phase)
     # Dividing by one keeps XLA from recomputing the cosines and sines once for every detector.
@@ -112,7 +108,7 @@ def transfer_field(
     geometry: Geometry, phase_rad: Float[ArrayLike, "*surfaces apertures"]
 ) -> Complex[Array, "*surfaces sources detectors"]:
     """F: the field at each detector from a unit source. In fully incoherent light, the intensity."""
-    cos, sin = _transmission(phase_rad, geometry.coherence)
+    cos, sin = transmission_parts(phase_rad, geometry.coherence)
     if cos.shape[-1] != geometry.apertures:
         raise ValueError(f"expected {geometry.apertures} phases to a surface, not {cos.shape[-1]}")
     field = geometry.aperture_sum(cos.reshape(-1, geometry.apertures), sin.reshape(-1, geometry.apertures))
@@ -131,14 +127,43 @@ def _to_intensity(field: Array, coherence: Coherence) -> Array:
 
 
 def detector_intensity(
-    geometry: Geometry,
-    phase_rad: Float[ArrayLike, "*surfaces apertures"],
-    intensity: Float[ArrayLike, "batch sources"],
+    geometry: Geometry, phase_rad: Float[ArrayLike, "*surfaces apertures"], intensity: Float[ArrayLike, "batch sources"]
 ) -> Float[Array, "batch *surfaces detectors"]:
     """What the detectors behind each surface read, for a batch of source intensities."""
-    if geometry.coherence == "coherent":
-        return power(einsum("bs,...sp->b...p", safe_sqrt(intensity), transfer_field(geometry, phase_rad)))
-    return einsum("bs,...sp->b...p", intensity, transfer_matrix(geometry, phase_rad))
+    return light_from(transfer_field(geometry, phase_rad), intensity, geometry.coherence)
+
+
+def light_from(
+    field: Complex[Array, "*surfaces sources detectors"],
+    intensity: Float[ArrayLike, "batch sources"],
+    coherence: Coherence,
+) -> Float[Array, "batch *surfaces detectors"]:
+    if coherence == "coherent":
+        return power(einsum("bs,...sp->b...p", safe_sqrt(intensity), field))
+    return einsum("bs,...sp->b...p", intensity, _to_intensity(field, coherence))
+
+
+def partly_coherent_light(
+    field: Complex[Array, "*surfaces sources detectors"],
+    images: Float[ArrayLike, "batch rows columns"],
+    length_pixels: float,
+) -> Float[Array, "batch *surfaces detectors"]:
+    """A Gaussian Schell-model source, whose pixels d apart have the coherence exp(−d²/2ℓ²).
+
+    A short length gives incoherent light and a long one coherent light.
+    """
+    amplitude = safe_sqrt(images)
+    _, rows, columns = amplitude.shape
+    in_y, in_x = (np.exp(-0.5 * (np.subtract.outer(*[np.arange(n)] * 2) / length_pixels) ** 2) for n in (rows, columns))
+    by_pixel = jnp.moveaxis(field, -1, -2).reshape(-1, rows, columns)
+    parts = amplitude[:, None, None] * jnp.stack([by_pixel.real, by_pixel.imag])
+    light = jnp.sum(parts * einsum("yv,brpvw,xw->brpyx", in_y, parts, in_x), axis=(1, 3, 4))
+    return jnp.maximum(light, 0).reshape(len(amplitude), *field.shape[:-2], field.shape[-1])
+
+
+def absolute_gain(wavelength_um: float, aperture_area_um2: float, detector_area_um2: float) -> float:
+    """What turns T into the share of an isotropic source's power that a detector receives."""
+    return (aperture_area_um2 / wavelength_um) ** 2 * detector_area_um2 / (4 * np.pi)
 
 
 def plan_plane(
@@ -148,19 +173,31 @@ def plan_plane(
     wavelength_um: float,
     *,
     coherence: Coherence = "incoherent",
+    layer_spacing_um: float = 0.0,
 ) -> PlaneGeometry:
-    """Set up `plane_intensity` at the points `plane_um`: fastest on a grid that shares the apertures' pitch."""
-    source, aperture, plane = _points(source_um, aperture_um, plane_um)
+    """Set up `plane_intensity` at the points `plane_um`: fastest on a grid that shares the apertures' pitch.
+
+    With `layer_spacing_um` there can be several layers, and the plane's z counts from the last.
+    """
+    source, aperture, plane = as_points(source_um, aperture_um, plane_um)
     incoming, outgoing = _waves(wavelength_um, coherence)
     propagator = plan_propagation(aperture, plane, outgoing)
-    return PlaneGeometry(incoming.split(source), incoming.split(aperture), propagator, incoming, coherence)
+    gap = (
+        plan_propagation(aperture, aperture + np.array([0, 0, layer_spacing_um]), outgoing)
+        if layer_spacing_um
+        else None
+    )
+    return PlaneGeometry(incoming.split(source), incoming.split(aperture), propagator, gap, incoming, coherence)
 
 
 def plane_intensity(
-    plane: PlaneGeometry, phase_rad: Float[ArrayLike, " apertures"], intensity: Float[ArrayLike, " sources"]
+    plane: PlaneGeometry, phase_rad: Float[ArrayLike, "*layers apertures"], intensity: Float[ArrayLike, " sources"]
 ) -> Float[Array, " points"]:
-    """The intensity over the whole detector plane for one image, a few sources at a time."""
-    transmission = jax.lax.complex(*_transmission(phase_rad, plane.coherence))
+    """The intensity over the whole detector plane for one image, a few sources at a time.
+
+    Behind several layers it lacks the factor (A/λ)² of each gap.
+    """
+    first, *later = jnp.atleast_2d(jax.lax.complex(*transmission_parts(phase_rad, plane.coherence)))
     size = min(len(plane.source), 16, max(1, CHUNK_ENTRIES // len(plane.aperture)))
     padding = -len(plane.source) % size
     sources = jnp.pad(plane.source, ((0, padding), (0, 0), (0, 0)), mode="edge").reshape(-1, size, 2, 3)
@@ -169,7 +206,11 @@ def plane_intensity(
 
     @jax.checkpoint
     def contribution(source: Array, weight: Array) -> Array:
-        field = plane.propagator(plane.incoming.between(source, plane.aperture) * transmission)
+        field = plane.incoming.between(source, plane.aperture) * first
+        for layer in later:
+            assert plane.gap, "several layers need a layer_spacing_um"
+            field = plane.gap(field) * layer
+        field = plane.propagator(field)
         if coherent:
             return einsum("s,sp->p", safe_sqrt(weight), field)
         return einsum("s,sp->p", weight, _to_intensity(field, plane.coherence))
@@ -182,3 +223,18 @@ def plane_intensity(
 def thickness_um(phase_rad: ArrayLike, wavelength_um: float, index: float, ambient_index: float = 1.0) -> Array:
     """The dielectric that delays light by `phase_rad` more than the medium that it displaces."""
     return jnp.mod(phase_rad, 2 * jnp.pi) * wavelength_um / (2 * jnp.pi * (index - ambient_index))
+
+
+def phase_at(phase_rad: ArrayLike, ratio: ArrayLike, index_change: ArrayLike = 0.0) -> Array:
+    """The phase that a fixed thickness gives at `ratio` times the wavelength that it was made for.
+
+    `index_change` is the change of n − n_ambient between the two wavelengths, as a share of itself.
+    """
+    return jnp.mod(phase_rad, 2 * jnp.pi) * (1 + index_change) / ratio
+
+
+def in_levels(phase_rad: Array, levels: ArrayLike) -> Array:
+    """The nearest of `levels` evenly spaced phases from 0 up to 2π, with the gradient of the phase itself."""
+    return straight_through(
+        phase_rad, jnp.mod(jnp.round(phase_rad * levels / (2 * jnp.pi)), levels) * 2 * jnp.pi / levels
+    )

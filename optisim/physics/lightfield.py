@@ -7,7 +7,7 @@ axis for each pair, because where a ray crosses a plane in y depends on the firs
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +54,16 @@ class Bench:
         """Evenly spaced planes, as fractions of the way from the sources to the detectors."""
         return np.arange(1, panels + 1) / (panels + 1)
 
+    def crossings(self, panels: int) -> np.ndarray:
+        """Where each pair's rays cross each panel, in cells from the axis."""
+        (source, detector), depth = self.pairs(), self.panel_depths(panels)[:, None]
+        return (1 - depth) * source + depth * detector
+
+    def absolute_gain(self) -> float:
+        """What turns T into a share of the power that a Lambertian source sends into its cone, already polarised."""
+        on_axis = (self.pitch_um / self.depth_um) ** 2 / (np.pi * np.sin(self.field_of_view_rad / 2) ** 2)
+        return float(on_axis / self.ray_gain().max())
+
     def panel_neurons(self, panels: int) -> np.ndarray:
         shape = (self.side, self.side)
         return np.concatenate([grid_points(shape, self.pitch_um, t * self.depth_um) for t in self.panel_depths(panels)])
@@ -75,14 +85,15 @@ class Panels:
     """Regular panels. A ray is one cell wide, so it shares its light between the cells that it overlaps."""
 
     gain: Float[Array, "pairs pairs"]
-    weights: Float[Array, "panels pairs side"]
+    in_y: Float[Array, "panels pairs side"]
+    in_x: Float[Array, "panels pairs side"]
     leakage: float = static()
     shared_polarizers: bool = static()
 
     def along_rays(self, controls: Array) -> Array:
         if self.shared_polarizers:
-            return malus(sum(map(sample_panel, controls, self.weights, self.weights)), self.leakage)
-        return math.prod(map(sample_panel, malus(controls, self.leakage), self.weights, self.weights))  # type: ignore[return-value,arg-type]
+            return malus(sum(map(sample_panel, controls, self.in_y, self.in_x)), self.leakage)
+        return math.prod(map(sample_panel, malus(controls, self.leakage), self.in_y, self.in_x))  # type: ignore[return-value,arg-type]
 
 
 @pytree
@@ -127,10 +138,15 @@ def sample_panel(
 
 def plan_panels(bench: Bench, panels: int, *, leakage: float = 0.0, shared_polarizers: bool = False) -> Panels:
     """With `shared_polarizers`, one pair of polarisers encloses all cells, and their rotations add."""
-    source, detector = bench.pairs()
-    depth = bench.panel_depths(panels)[:, None]
-    weights = crossing_weights((1 - depth) * source + depth * detector, bench.side)
-    return Panels(jnp.asarray(bench.ray_gain()), weights, leakage, shared_polarizers)
+    weights = crossing_weights(bench.crossings(panels), bench.side)
+    return Panels(jnp.asarray(bench.ray_gain()), weights, weights, leakage, shared_polarizers)
+
+
+def shifted_panels(array: Panels, bench: Bench, shift_um: Float[Array, "panels 2"]) -> Panels:
+    """The panels moved by (x, y). A ray that then misses a panel's cells meets its opaque frame."""
+    crossing = bench.crossings(len(shift_um))
+    in_x, in_y = (crossing_weights(crossing - shift[:, None] / bench.pitch_um, bench.side) for shift in shift_um.T)
+    return replace(array, in_y=in_y, in_x=in_x)
 
 
 def plan_loose(
@@ -165,4 +181,4 @@ def x_activation(
     frames: Float[ArrayLike, "batch rows columns *colours"],
 ) -> Float[Array, "batch rows columns *colours"]:
     """Each frame minus itself turned by 180°, which gives light a sign."""
-    return frames - jnp.flip(frames, axis=(1, 2))
+    return jnp.subtract(frames, jnp.flip(frames, axis=(1, 2)))

@@ -70,12 +70,7 @@ def _shape(coupling_in: ArrayLike, coupling_drop: ArrayLike, alpha: ArrayLike) -
 
 
 def ring_weight(
-    detuning: ArrayLike,
-    coupling_in: ArrayLike,
-    coupling_drop: ArrayLike,
-    alpha: ArrayLike,
-    *,
-    lorentzian: bool = False,
+    detuning: ArrayLike, coupling_in: ArrayLike, coupling_drop: ArrayLike, alpha: ArrayLike, *, lorentzian: bool = False
 ) -> Array:
     """Drop minus through power of one ring.
 
@@ -88,12 +83,7 @@ def ring_weight(
 
 
 def detuning_for(
-    weight: ArrayLike,
-    coupling_in: ArrayLike,
-    coupling_drop: ArrayLike,
-    alpha: ArrayLike,
-    *,
-    balanced: bool = True,
+    weight: ArrayLike, coupling_in: ArrayLike, coupling_drop: ArrayLike, alpha: ArrayLike, *, balanced: bool = True
 ) -> Array:
     """|φ| at which a lone ring gives this weight, or this drop power if not `balanced`. NaN if none does."""
     x, a, b, c = _shape(coupling_in, coupling_drop, alpha)
@@ -162,13 +152,7 @@ def plan_bank(
 
     buses = (guide(np.append(lengths, 0.0), bus_loss_db_cm) for lengths in (through_bus_um, drop_bus_um))
     half_ring = guide(np.pi * np.asarray(radius_um, np.float64), ring_loss_db_cm)
-    return Bank(
-        half_ring,
-        next(buses),
-        next(buses),
-        jnp.asarray(coupling_in, float),
-        jnp.asarray(coupling_drop, float),
-    )
+    return Bank(half_ring, next(buses), next(buses), jnp.asarray(coupling_in, float), jnp.asarray(coupling_drop, float))
 
 
 def bank_fields(

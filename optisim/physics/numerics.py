@@ -23,7 +23,21 @@ def static(**options: Any) -> Any:
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def pytree(cls: type[T]) -> type[T]:
     """Make a frozen dataclass that passes through JAX transformations."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+    fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    leaves = [field.name for field in fields if field.name not in fixed]
+
+    def flatten(value: T) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(value, name) for name in leaves], tuple(getattr(value, name) for name in fixed)
+
+    def unflatten(constants: tuple[Any, ...], children: Any) -> T:
+        # Transformations add and remove axes, so the shapes that __init__ declares do not hold here.
+        value = object.__new__(cls)
+        vars(value).update(zip(leaves + fixed, (*children, *constants), strict=True))
+        return value
+
+    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+    return cls
 
 
 def power(field: Array) -> Array:
@@ -50,6 +64,25 @@ def straight_through(ideal: Array, actual: Array) -> Array:
     return jax.lax.stop_gradient(actual) + (ideal - jax.lax.stop_gradient(ideal))
 
 
-def rounded(value: Array, step: ArrayLike) -> Array:
+def rounded(value: ArrayLike, step: ArrayLike) -> Array:
     """The nearest multiple of `step`, with the gradient of the value itself."""
-    return straight_through(value, jnp.round(value / step) * step)
+    return straight_through(jnp.asarray(value), jnp.round(value / step) * step)
+
+
+def is_on(size: Any) -> bool:
+    """Whether an imperfection must be computed. A plain zero switches it off; a traced size never does."""
+    return isinstance(size, jax.Array) or bool(size)
+
+
+def salted(key: Array, data: Array) -> Array:
+    """A key that also depends on the data, so that each batch or time step gets noise of its own."""
+    total = jax.lax.stop_gradient(data).sum(dtype=jnp.float32)
+    return jax.random.fold_in(key, jax.lax.bitcast_convert_type(total, jnp.uint32))
+
+
+def stuck(key: Array, cells: Array, share: Any, low: Any, high: Any, shape: tuple[int, ...] | None = None) -> Array:
+    """The cells with a random share held at `low` or at `high`, half at each. `shape` broadcasts to theirs."""
+    if not is_on(share):
+        return cells
+    luck = jax.random.uniform(key, shape or cells.shape)
+    return jnp.where(luck < share / 2, low, jnp.where(luck > 1 - share / 2, high, cells))

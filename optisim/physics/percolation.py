@@ -207,8 +207,6 @@ def connected_to_both(lit: ArrayLike, *, connectivity: int, reach: int = 1) -> A
     """The cells of one boolean grid that belong to a spanning cluster."""
     grid = jnp.asarray(lit, jnp.uint32)[..., None]
     filled = _fill(
-        jnp.concatenate([grid, grid[::-1]], axis=2),
-        neighbourhood(connectivity, reach),
-        stop_when_spanned=False,
+        jnp.concatenate([grid, grid[::-1]], axis=2), neighbourhood(connectivity, reach), stop_when_spanned=False
     )
     return filled[..., 0] & filled[::-1, :, 1] == 1

@@ -66,11 +66,7 @@ def director_tilt(voltage: ArrayLike, threshold_v: float = 1.0, scale_v: float =
 
 
 def cell_retardance(
-    tilt_rad: ArrayLike,
-    thickness_um: float,
-    wavelength_um: float,
-    ordinary: float = 1.5,
-    extraordinary: float = 1.7,
+    tilt_rad: ArrayLike, thickness_um: float, wavelength_um: float, ordinary: float = 1.5, extraordinary: float = 1.7
 ) -> Array:
     """The retardance of a nematic layer whose molecules tilt out of its plane."""
     index = (jnp.cos(tilt_rad) ** 2 / extraordinary**2 + jnp.sin(tilt_rad) ** 2 / ordinary**2) ** -0.5

@@ -55,6 +55,7 @@ class ChunkedPropagator:
     origin: Float[Array, "origins 2 3"]
     target: Float[Array, "targets 2 3"]
     wave: Wave = static()
+    gain: Float[Array, ""]
 
     def __call__(self, field: Complex[Array, "fields origins"]) -> Complex[Array, "fields targets"]:
         size = min(len(self.origin), max(1, CHUNK_ENTRIES // len(self.target)))
@@ -67,7 +68,7 @@ class ChunkedPropagator:
             return total + matmul(chunk[0], self.wave.between(chunk[1], self.target)), None
 
         empty = jnp.zeros((len(field), len(self.target)), jnp.result_type(field, self.origin))
-        return jax.lax.scan(add, empty, (fields, origins))[0]
+        return self.gain * jax.lax.scan(add, empty, (fields, origins))[0]
 
 
 Propagator = FftPropagator | TablePropagator | ChunkedPropagator
@@ -89,7 +90,7 @@ def plan_dense(
 ) -> TablePropagator | ChunkedPropagator:
     if len(origin_um) * len(target_um) <= max_entries:
         return TablePropagator(jnp.asarray(wave.table(origin_um, target_um)))
-    return ChunkedPropagator(wave.split(origin_um), wave.split(target_um), wave)
+    return ChunkedPropagator(wave.split(origin_um), wave.split(target_um), *wave.in_wavelengths())
 
 
 class _Interleaving:
@@ -114,10 +115,7 @@ class _Interleaving:
 
 def _plan_fft(origin: Grid, target: Grid, wave: Wave, max_entries: int) -> FftPropagator | None:
     tolerance = GRID_TOLERANCE * wave.wavelength_um
-    period_y, period_x = (
-        common_period(origin.y, target.y, tolerance),
-        common_period(origin.x, target.x, tolerance),
-    )
+    period_y, period_x = (common_period(origin.y, target.y, tolerance), common_period(origin.x, target.x, tolerance))
     if period_y is None or period_x is None:
         return None
     y, x = _Interleaving(origin.y, target.y, period_y), _Interleaving(origin.x, target.x, period_x)

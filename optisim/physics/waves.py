@@ -1,6 +1,6 @@
 """Spherical waves between points, with phases that stay exact over millions of wavelengths."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,10 @@ class Wave:
     def squared(self) -> "Wave":
         """The wave's intensity, as a wave without phase."""
         return Wave(self.wavelength_um, 2 * self.obliquity, 2 * self.falloff, has_phase=False)
+
+    def in_wavelengths(self) -> tuple["Wave", Array]:
+        """The same wave for any wavelength, and the factor that `between` then lacks. Plans with it can be stacked."""
+        return replace(self, wavelength_um=1.0), jnp.asarray(self.wavelength_um**-self.falloff, float)
 
     def at(self, dx_um: np.ndarray, dy_um: np.ndarray, dz_um: np.ndarray | float) -> np.ndarray:
         """The field at the given offsets, in float64 on the host."""
@@ -60,7 +64,7 @@ class Wave:
         for term in terms + [term for offset, _ in offsets for term in _exact_square(offset)]:
             residual, error = _exact_sum(residual, term)
             small = small + error
-        cycles = distance - jnp.round(distance) + (residual + small) / (2 * distance)
+        cycles = distance - jnp.round(distance) + jax.lax.stop_gradient((residual + small) / (2 * distance))
 
         angle = 2 * jnp.pi * (cycles - jnp.round(cycles)) * self.has_phase
         cosine = jnp.abs(offsets[2][0]) / distance

@@ -91,10 +91,7 @@ def against_captures(runs: Mapping[str, Mapping[str, History]]) -> Figure:
     points = {}
     for name, histories in runs.items():
         epochs = [epoch for history in histories.values() for epoch in history if "captures" in epoch]
-        points[name] = (
-            [epoch["captures"] for epoch in epochs],
-            [epoch["validation_accuracy"] for epoch in epochs],
-        )
+        points[name] = ([epoch["captures"] for epoch in epochs], [epoch["validation_accuracy"] for epoch in epochs])
     return curves(points, xlabel="captures", ylabel="validation accuracy on the hardware")
 
 

@@ -46,14 +46,9 @@ def detector_plane(
 ) -> Figure:
     figure, (source, behind, bars) = panels(3)
     show(source, image, f"source: a test image of class {true_class}")
-    title = "detector plane behind surface 1"
+    title = "behind surface 1, ideal, at the design wavelength"
     show(
-        behind,
-        plane / (plane.max() or 1),
-        title,
-        label="relative intensity",
-        cmap="inferno",
-        extent=_extent(width_um),
+        behind, plane / (plane.max() or 1), title, label="relative intensity", cmap="inferno", extent=_extent(width_um)
     )
     behind.scatter(detector_um[:, 0], detector_um[:, 1], s=70, facecolors="none", edgecolors="cyan", linewidths=0.7)
     behind.set(xlabel="x (µm)", ylabel="y (µm)")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from optisim.errors import OptisimError, unknown
-from optisim.reproduce import lightfield, metasurface, microring, nonnegative, percolation
+from optisim.reproduce import bench, lightfield, metasurface, microring, nonnegative, percolation
 from optisim.reproduce.study import Study
 from optisim.runs.files import write_text
 
@@ -16,6 +16,7 @@ STUDIES = {
     "microring": microring,
     "nonnegative": nonnegative,
     "percolation": percolation,
+    "bench": bench,
 }
 
 

@@ -60,10 +60,7 @@ def reproduce(study: Study) -> None:
         for array, target in ARRAYS.items():
             study.report(f"simulator, {array}", "mnist", outcome(train(array, array=array)), target=target)
     if study.wants("bernoulli", "mnist"):
-        runs = [
-            train("regular-2"),
-            *(train(f"bernoulli-{share}", dead_fraction=share) for share in DEAD_FRACTIONS),
-        ]
+        runs = [train("regular-2"), *(train(f"bernoulli-{share}", dead_fraction=share) for share in DEAD_FRACTIONS)]
         for share, run in zip((0, *DEAD_FRACTIONS), runs, strict=True):
             study.report(f"simulator, Bernoulli, {share:.0%} dead", "mnist", outcome(run))
         points = (0, *DEAD_FRACTIONS), [run.metrics["test_accuracy"] for run in runs]
@@ -104,13 +101,7 @@ def reproduce(study: Study) -> None:
                 rig_seed=seed,
             )
     if study.wants("functional-two-layer", "mnist"):
-        on_rig(
-            "functional-two-layer",
-            "functional learning, two layers",
-            "≥ 94.35%",
-            "94.35%",
-            preset="two-layer",
-        )
+        on_rig("functional-two-layer", "functional learning, two layers", "≥ 94.35%", "94.35%", preset="two-layer")
     if study.wants("functional-uniform", "mnist"):
         run = on_rig(
             "functional-uniform",
@@ -121,10 +112,7 @@ def reproduce(study: Study) -> None:
         study.report("that rig's true gradient", "mnist", percent(_with_true_gradient(run)))
     if study.wants("fnn", "mnist"):
         on_mild["paper's FNN"] = on_rig(
-            "fnn",
-            "functional learning with the paper's FNN",
-            paper="90.78% with 102,400 captures",
-            surrogate="fnn",
+            "fnn", "functional learning with the paper's FNN", paper="90.78% with 102,400 captures", surrogate="fnn"
         )
     if study.wants("baselines", "mnist"):
         for method, paper in BASELINES.items():
@@ -134,8 +122,7 @@ def reproduce(study: Study) -> None:
                 on_mild[method] = on_rig(method, f"baseline: {method}", paper=paper, method=method)
     if on_mild:
         study.draw(
-            "captures",
-            against_captures({name: read_json(run.path / "history.json") for name, run in on_mild.items()}),
+            "captures", against_captures({name: read_json(run.path / "history.json") for name, run in on_mild.items()})
         )
 
 

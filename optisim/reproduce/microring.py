@@ -70,10 +70,7 @@ def _pruning(study: Study) -> None:
     figure, axes = panels(2, size=(5.2, 4))
     for ax, scaled in zip(axes, (True, False), strict=True):
         by_bits = {
-            f"{count} kernels": (
-                BITS,
-                [tested(params, weight_bits=bits, scale_weights=scaled) for bits in BITS],
-            )
+            f"{count} kernels": (BITS, [tested(params, weight_bits=bits, scale_weights=scaled) for bits in BITS])
             for count, (_, params) in zip(counts, stages, strict=True)
         }
         title = "scaled to the full range" if scaled else "not scaled"

@@ -43,11 +43,7 @@ def reproduce(study: Study) -> None:
                 target="≥ 99.98%",
             )
             study.report(
-                f"{name}: converted",
-                data,
-                percent(metrics["converted_accuracy"]),
-                target=target,
-                paper=theirs,
+                f"{name}: converted", data, percent(metrics["converted_accuracy"]), target=target, paper=theirs
             )
             study.report(
                 f"{name}: then fine-tuned",
@@ -58,12 +54,7 @@ def reproduce(study: Study) -> None:
         if study.wants("scratch", data):
             words = [activation, update, "rebalanced" if rebalance else "plain"]
             run = train(
-                "-".join(words),
-                "scratch",
-                activation=activation,
-                update=update,
-                rebalance=rebalance,
-                outer_rate=rate,
+                "-".join(words), "scratch", activation=activation, update=update, rebalance=rebalance, outer_rate=rate
             )
             study.report(
                 f"from scratch: {', '.join(words)}",

@@ -14,7 +14,7 @@ from optisim.report.percolation import grids
 from optisim.reproduce.study import Study, outcome, percent
 
 DATA = ("mnist",)
-PARTS = ("curves", "steepness", "best", "two-layer")
+PARTS = ("curves", "steepness", "best", "one-layer")
 P = np.linspace(0, 1, 61)
 PAPER_A, PAPER_B = -20.0, 8.9
 STREAM_LENGTHS = (1, 4, 16, 64)
@@ -40,23 +40,22 @@ def reproduce(study: Study) -> None:
         run = study.train("best", PercolationConfig.preset("best"), "mnist")
         recipe, test = run.recipe, run.test_split()
         assert isinstance(recipe, PercolationRecipe)
-        study.report(f"best, {recipe.config.bits} bits", "mnist", outcome(run), target="≥ 94%")
-        shorter = [accuracy(recipe.scores(run.params, test.inputs, bits), test.targets) for bits in STREAM_LENGTHS]
+        study.report(f"best: two stacked layers, {recipe.config.bits} bits", "mnist", outcome(run), target="≥ 94%")
+        shorter = [
+            accuracy(recipe.simulated_scores(run.params, test.inputs, bits), test.targets) for bits in STREAM_LENGTHS
+        ]
         study.report(
-            f"the same at {', '.join(map(str, STREAM_LENGTHS))} bits",
-            "mnist",
-            ", ".join(map(percent, shorter)),
+            f"the same at {', '.join(map(str, STREAM_LENGTHS))} bits", "mnist", ", ".join(map(percent, shorter))
         )
         points = (*STREAM_LENGTHS, recipe.config.bits), (*shorter, run.metrics["test_accuracy"])
         study.draw(
-            "stream_length",
-            curves({"": points}, xscale="log", xlabel="bits in a stream", ylabel="test accuracy"),
+            "stream_length", curves({"": points}, xscale="log", xlabel="bits in a stream", ylabel="test accuracy")
         )
-    if study.wants("two-layer", "mnist"):
+    if study.wants("one-layer", "mnist"):
         study.report(
-            "two stacked layers",
+            "one layer",
             "mnist",
-            outcome(study.train("two-layer", PercolationConfig.preset("two-layer"), "mnist")),
+            outcome(study.train("one-layer", PercolationConfig.preset("one-layer"), "mnist")),
         )
 
 
@@ -80,8 +79,7 @@ def _paper_curves(study: Study) -> None:
     study.draw("curves", figure)
     candidates = np.random.default_rng(0).random((100, 16, 16)) < 0.41
     study.draw(
-        "spanning_path",
-        grids(next(lit for lit in candidates if connected_to_both(lit, connectivity=8).any())[None], 8),
+        "spanning_path", grids(next(lit for lit in candidates if connected_to_both(lit, connectivity=8).any())[None], 8)
     )
 
 

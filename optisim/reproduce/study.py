@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from optisim.console import say
 from optisim.experiments.recipe import Config
 from optisim.report import figures
+from optisim.report.tables import markdown_table
 from optisim.run import Run
 from optisim.training import train
 
@@ -62,11 +63,9 @@ class Study:
         say(f"drew {self.folder / name}.png")
 
     def table(self) -> str:
-        """The rows as a Markdown table, which reads as well on a terminal."""
-        lines = [[f.name for f in dataclasses.fields(Row)], *map(dataclasses.astuple, self.rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        lines.insert(1, ["-" * width for width in widths])
-        return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+        return markdown_table(
+            [f.name for f in dataclasses.fields(Row)], [dataclasses.astuple(row) for row in self.rows]
+        )
 
 
 def percent(share: float) -> str:

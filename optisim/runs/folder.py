@@ -69,7 +69,7 @@ class RunFolder:
     def clear(self) -> None:
         """Delete what optisim wrote here, and nothing else."""
         figures = [Path(name).name for name in read_json(self.path / "run.json").get("figures", [])]
-        for name in ("metrics.json", "params.npz", "history.json", *figures):
+        for name in ("metrics.json", "params.npz", "history.json", "tolerance.csv", "tolerance.png", *figures):
             (self.path / name).unlink(missing_ok=True)
         for folder in (self.path / "checkpoint", self.path / "captures"):
             if folder.exists():

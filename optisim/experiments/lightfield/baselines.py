@@ -73,9 +73,7 @@ def calibrated(recipe: "LightFieldRecipe", initial: PyTree, data: Dataset, check
 
     levels = np.linspace(0, 1, LOOKUP_LEVELS)
     by_level = frames(
-        "source-curve",
-        levels[:, None, None] * (lit[0] > 0) * (np.indices((side, side)).sum(0) % 4 == 0),
-        clear,
+        "source-curve", levels[:, None, None] * (lit[0] > 0) * (np.indices((side, side)).sum(0) % 4 == 0), clear
     )
     dark = by_level[0]
     by_control = np.array(
@@ -171,17 +169,13 @@ def _searched(
 
     params = with_readout("first-readout", params)
     trials = (budget(recipe) - 2 * share) // TRIAL_IMAGES
-    batches, device = (
-        drawn_batches(data.train.size, TRIAL_IMAGES, trials + 1, config.seed),
-        camera.device("trial"),
-    )
+    batches, device = (drawn_batches(data.train.size, TRIAL_IMAGES, trials + 1, config.seed), camera.device("trial"))
 
     def judge(controls: np.ndarray, round_: int) -> float:
         batch = data.train.take(batches[round_])
         return float(
             task.judge(
-                task.outputs(task.project(params | {"controls": controls}), device, batch.inputs),
-                batch.targets,
+                task.outputs(task.project(params | {"controls": controls}), device, batch.inputs), batch.targets
             )[0]
         )
 

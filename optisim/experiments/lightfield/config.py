@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from optisim.errors import OptisimError
 from optisim.experiments.bench import BenchConfig
+from optisim.experiments.light_budget import LightBudget
 from optisim.physics.lightfield import Bench
 from optisim.settings import setting
 
@@ -14,7 +15,7 @@ Method = Literal["functional", "ideal", "calibrated", "finite-difference", "gene
 
 
 @dataclass(frozen=True, kw_only=True)
-class LightFieldConfig(BenchConfig):
+class LightFieldConfig(LightBudget, BenchConfig):
     """Liquid-crystal neurons between a display and a camera."""
 
     system = "lightfield"
@@ -40,6 +41,15 @@ class LightFieldConfig(BenchConfig):
     leakage: float = setting(0.0, "share of the light that crossed polarisers pass", at_least=0, below=1)
     shared_polarizers: bool = setting(False, "enclose all cells in one pair of polarisers, so that rotations add")
     logit_scale: float = setting(40.0, "multiplies the scores in the loss", above=0)
+    keep_light: float = setting(0.25, "training is penalised below this share of its first light level", at_least=0)
+    wavelength_um: float = setting(0.55, "the light's wavelength, for the energy of its photons", above=0)
+    misalignment_um: float = setting(
+        0.0, "imperfection: each panel is this far off the axis, in a random direction", at_least=0
+    )
+    stuck_fraction: float = setting(
+        0.0, "imperfection: share of cells, unknown to training, stuck dark or clear", at_least=0, at_most=1
+    )
+    drive_bits: int = setting(0, "imperfection: resolution of the cells' drive; 0 is exact", at_least=0, at_most=16)
     method: Method = setting("functional", "hardware: functional learning, or a baseline with as many captures")
     surrogate: Literal["physics", "fnn"] = setting("physics", "hardware: physics-shaped, or the paper's network")
     cnn_depth: int = setting(2, "fnn: layers of its CNN; the paper has 5", at_least=0)
@@ -50,13 +60,7 @@ class LightFieldConfig(BenchConfig):
         "quick": {"epochs": 8, "batch_size": 100, "learning_rate": 0.03},
         "paper": {"epochs": 16, "batch_size": 300, "learning_rate": 0.06},
         "two-layer": {"layers": 2, "epochs": 14, "batch_size": 200, "learning_rate": 0.02},
-        "recognition": {
-            "task": "recognise",
-            "colour": True,
-            "epochs": 6,
-            "batch_size": 500,
-            "learning_rate": 0.06,
-        },
+        "recognition": {"task": "recognise", "colour": True, "epochs": 6, "batch_size": 500, "learning_rate": 0.06},
         "cifar": {
             "layers": 3,
             "colour": True,
@@ -85,6 +89,9 @@ class LightFieldConfig(BenchConfig):
             object.__setattr__(self, "positions", str(Path(self.positions).expanduser().absolute()))
 
     def check(self) -> None:
+        super().check()
+        if self.misalignment_um and not self.panels:
+            raise OptisimError("misalignment_um moves panels, so it needs a regular array")
         if (self.array == "custom") != bool(self.positions):
             raise OptisimError("array = custom and positions go together: give both or neither")
         if self.surrogate == "fnn" and not self.panels:

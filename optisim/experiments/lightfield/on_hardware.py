@@ -33,7 +33,7 @@ def train_on_hardware(recipe: "LightFieldRecipe", data: Dataset, checkpoints: Ch
     initial = recipe.initial_params(data)
     model: Device | None
     if config.method == "functional":
-        learner = FunctionalLearner(recipe.task, _surrogate(recipe), camera, config)
+        learner = FunctionalLearner(recipe.task, _surrogate(recipe), camera, config, config.keep_light)
         network, fitted = learner.train(initial, recipe.nominal, data, checkpoints)
         model = partial(learner.predict, fitted.z, fitted.tables)
         if config.layers > 1:
@@ -91,8 +91,7 @@ def _fine_tune_last_layer(
     # Each prediction takes on the error that the surrogate made for some captured image.
     errors = (real - np.asarray(same))[np.random.default_rng(config.seed).integers(len(real), size=len(predicted))]
     mixed = Split(
-        np.concatenate([real, np.clip(predicted + errors, 0, 1)]),
-        np.concatenate([sample.targets, data.train.targets]),
+        np.concatenate([real, np.clip(predicted + errors, 0, 1)]), np.concatenate([sample.targets, data.train.targets])
     )
 
     def loss(params: PyTree, device: Device, batch: Split, step: Step) -> tuple[Array, Array]:
@@ -115,12 +114,7 @@ def _fine_tune_last_layer(
 
 
 def _gradient_cosines(
-    recipe: "LightFieldRecipe",
-    rig: SimulatedRig,
-    model: Device,
-    initial: PyTree,
-    network: PyTree,
-    sample: Split,
+    recipe: "LightFieldRecipe", rig: SimulatedRig, model: Device, initial: PyTree, network: PyTree, sample: Split
 ) -> Metrics:
     """How well the surrogate's gradient of the loss points along the simulated rig's true one. Only reported."""
 

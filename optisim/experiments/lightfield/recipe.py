@@ -9,19 +9,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 from matplotlib.figure import Figure
 
 from optisim.data import Dataset, DataSpec, Split, load_dataset
 from optisim.data.dataset import Provenance
 from optisim.data.depth import load_depth_dataset, load_depth_test_split
-from optisim.errors import OptisimError, reading, require_memory, unknown
+from optisim.errors import OptisimError, require_memory, unknown
 from optisim.experiments.bench import BenchRecipe
 from optisim.experiments.lightfield.baselines import calibration_regions
 from optisim.experiments.lightfield.config import LightFieldConfig
+from optisim.experiments.lightfield.imperfect import imperfect_device, imperfections
 from optisim.experiments.lightfield.on_hardware import train_on_hardware
+from optisim.experiments.lightfield.placement import place_neurons
 from optisim.experiments.lightfield.task import LightFieldTask
-from optisim.experiments.recipe import Metrics
+from optisim.experiments.recipe import Errors, Imperfection, Metrics
+from optisim.export import Writer
+from optisim.export.panels import png_bytes
 from optisim.hardware.camera import Capture
 from optisim.hardware.lightfield_rig import LightFieldRig
 from optisim.hardware.protocol import Shapes
@@ -46,6 +50,7 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         "mean_map_depth_error",
     )
 
+    images_at_once = 2000
     neuron_um: np.ndarray
     task: LightFieldTask
 
@@ -86,7 +91,7 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
     def prepare(self, params: PyTree = None) -> None:
         config, side = self.config, self.config.image_side
         rng = np.random.default_rng(config.seed)
-        self.neuron_um = _place_neurons(config, rng) if params is None else params["neuron_um"]
+        self.neuron_um = place_neurons(config, rng) if params is None else params["neuron_um"]
         colour_axis = (self.colours,) if self.colours > 1 else ()
         cells = (config.panels, side, side) if config.panels else (len(self.neuron_um),)
         frame = (side, side, *colour_axis)
@@ -99,11 +104,7 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         classes = len(self.spec.class_names)
         weights = np.array([1 / (classes - 1), 1]) * classes / 2 if config.task == "recognise" else None
         self.task = LightFieldTask(
-            module,
-            config.logit_scale,
-            dead.reshape(*cells, *(1,) * len(colour_axis)),
-            weights,
-            config.freeze_controls,
+            module, config.logit_scale, dead.reshape(*cells, *(1,) * len(colour_axis)), weights, config.freeze_controls
         )
         if config.method == "calibrated":
             calibration_regions(self)
@@ -132,12 +133,25 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
     def scores_through(self, device: Device, params: PyTree, images: Any) -> Any:
         return self.task.outputs(params["network"], device, images, params.get("statistics"))
 
-    @cached_property
-    def _simulated(self) -> Any:
-        return jax.jit(lambda array, params, images: self.scores_through(self.simulator(array), params, images))
+    @property
+    def tables(self) -> lightfield.NeuronArray:
+        return self.array
 
-    def simulated_scores(self, params: PyTree, images: np.ndarray) -> np.ndarray:
-        return in_batches(partial(self._simulated, self.array, params), images, 2000)
+    def imperfections(self) -> dict[str, Imperfection]:
+        return imperfections(self.config)
+
+    def perturbed(self, params: PyTree, tables: PyTree, images: Array, key: PRNGKeyArray, errors: Errors) -> Array:
+        return self.scores_through(imperfect_device(self.config, self.colours, tables, key, errors), params, images)
+
+    def share_right(self, scores: Array, targets: Array) -> Array:
+        return self.task.judge(scores, targets)[1]
+
+    def light_budget(self, params: PyTree, images: np.ndarray, photons: float) -> Metrics:
+        """Every layer is one more exposure of as many photons, so the throughput is their harmonic mean."""
+        layers = self.layer_frames(self.nominal, params, images[:256])
+        losses = [float(layer.inputs.sum() / (layer.frames.sum() + 1e-30)) for layer in layers]
+        throughput = self.config.bench.absolute_gain() / max(np.mean(losses).item(), 1e-30)
+        return self.config.budget_metrics(throughput, self.config.wavelength_um, photons, len(layers))
 
     def with_statistics(self, network: PyTree, device: Device, images: np.ndarray) -> PyTree:
         """A run's parameters: the network's, and the relays' statistics as `device` gives them on these images."""
@@ -153,15 +167,24 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         return params
 
     def train_through(self, device_of: Any, tables: PyTree, data: Dataset, checkpoints: Checkpoints) -> PyTree:
-        """Train the network through a differentiable device, `device_of(tables)`."""
+        """Train the network through a differentiable device, `device_of(tables)`, or else the imperfect simulator."""
         initial, task = self.initial_params(data), self.task
         sample = data.train.inputs[np.random.default_rng(0).permutation(data.train.size)[:STATISTICS_IMAGES]]
-        device = partial(jax.jit(lambda tables, inputs, controls: device_of(tables)(inputs, controls)), tables)
-        outputs = jax.jit(lambda tables, params, images: self.scores_through(device_of(tables), params, images))
+        plain = device_of or self.simulator
+        device = partial(jax.jit(lambda tables, inputs, controls: plain(tables)(inputs, controls)), tables)
+
+        def drawn(tables: PyTree, key: PRNGKeyArray) -> Device:
+            if device_of:
+                return device_of(tables)
+            return imperfect_device(self.config, self.colours, tables, key, self.errors)
+
+        outputs = jax.jit(
+            lambda tables, params, images: self.scores_through(drawn(tables, jax.random.key(0)), params, images)
+        )
         floor = self.config.keep_light * float(traced(task, initial, device, sample[:256])[-1].frames.mean())
 
         def loss(params: PyTree, tables: PyTree, batch: Split, step: Step) -> tuple[Array, Array]:
-            value, accuracy, level = task.loss_and_level(params, device_of(tables), batch, step)
+            value, accuracy, level = task.loss_and_level(params, drawn(tables, step.key), batch, step)
             return value + dimness(level, floor), accuracy
 
         def validate(network: PyTree) -> dict[str, float]:
@@ -175,43 +198,36 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
             "checkpoints": checkpoints,
         }
         network = fit(
-            loss,
-            initial,
-            data.train,
-            self.config,
-            optimiser=task.optimiser(self.config.learning_rate),
-            **options,
+            loss, initial, data.train, self.config, optimiser=task.optimiser(self.config.learning_rate), **options
         )
         return self.with_statistics(network, device, sample)
 
     def train(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
         metrics: Metrics = {"neurons": math.prod(self.shapes.control_shape)}
         self.histories = checkpoints.histories
-        if self.config.positions and not np.allclose(
-            checkpoints.restore("positions", self.neuron_um)[0], self.neuron_um
-        ):
+        first_um = checkpoints.restore("positions", self.neuron_um)[0] if self.config.positions else self.neuron_um
+        if not np.allclose(first_um, self.neuron_um):
             raise OptisimError(f"the positions in {self.config.positions} have changed since this run was started")
         if self.config.task == "depth":
             mean_map = data.train.targets.sum(axis=0) / np.maximum(np.sum(data.train.targets > 0, axis=0), 1)
             metrics["mean_map_depth_error"] = self.task.measure(mean_map, data.test.targets)["depth_error"]
         if self.hardware is None:
-            return self.train_through(self.simulator, self.array, data, checkpoints), metrics
+            return self.train_through(None, self.array, data, checkpoints), metrics
         params, on_hardware = train_on_hardware(self, data, checkpoints)
         return params, metrics | on_hardware
 
     def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:
         measured = {f"test_{name}": value for name, value in self.task.measure(scores, test.targets).items()}
-        return measured | ({"test_captures": test.size * self.config.layers} if self.hardware is not None else {})
+        if self.hardware is not None:
+            return measured | {"test_captures": test.size * self.config.layers}
+        return measured | self.light_budget(params, test.inputs, self.config.photons)
 
     def layer_frames(self, device: Device, params: PyTree, images: np.ndarray) -> list[Capture]:
         return traced(self.task, params["network"], device, images, statistics=params.get("statistics"))
 
     def figures(self, params: PyTree, data: Dataset) -> dict[str, Figure]:
         network = params["network"]
-        predicted, captured = self.example or (
-            self.layer_frames(self.nominal, params, data.test.inputs[:1]),
-            None,
-        )
+        predicted, captured = self.example or (self.layer_frames(self.nominal, params, data.test.inputs[:1]), None)
         drawn = {
             "array": pictures.neuron_array(self.neuron_um, network["controls"][0], self.config.bench),
             "controls": pictures.controls(network, self.neuron_um, bool(self.config.panels)),
@@ -244,6 +260,20 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
             design |= {f"relay_{i}_{name}": value for name, value in norm.items()}
         return design
 
+    def table(self, params: PyTree) -> dict[str, Any]:
+        controls = params["network"]["controls"].reshape(self.config.layers, len(self.neuron_um), self.colours)
+        layer, neuron, colour = np.indices(controls.shape).reshape(3, -1)
+        x_um, y_um, z_um = self.neuron_um[neuron].T
+        return {"layer": layer, "x_um": x_um, "y_um": y_um, "z_um": z_um, "colour": colour, "control": controls.ravel()}
+
+    def in_levels(self, params: PyTree, levels: int) -> PyTree:
+        controls = np.rint(params["network"]["controls"] * (levels - 1)) / (levels - 1)
+        return params | {"network": params["network"] | {"controls": controls}}
+
+    def writers(self) -> dict[str, Writer]:
+        bits = self.config.drive_bits
+        return {".png": Writer(png_bytes, 2**bits if 0 < bits < 8 else 256)} if self.config.panels else {}
+
 
 def _relabelled(split: Split, config: LightFieldConfig, spec: DataSpec) -> Split:
     if config.task != "recognise":
@@ -252,29 +282,6 @@ def _relabelled(split: Split, config: LightFieldConfig, spec: DataSpec) -> Split
     if name not in spec.class_names:
         raise unknown("target_class", name, spec.class_names)
     return Split(split.inputs, np.int32(split.targets == spec.class_names.index(name)))
-
-
-def _place_neurons(config: LightFieldConfig, rng: np.random.Generator) -> np.ndarray:
-    bench = config.bench
-    if config.panels:
-        return bench.panel_neurons(config.panels)
-    if config.array == "normal-3":
-        return bench.normal_neurons(rng)
-    if config.array == "uniform":
-        return bench.uniform_neurons(rng, config.neurons or 3 * bench.side**2)
-    with reading(config.positions), Path(config.positions).open("rb") as file:
-        neuron_um = np.lib.format.read_array(file, allow_pickle=False).astype(np.float64)
-    if neuron_um.ndim != 2 or neuron_um.shape[1] != 3 or not len(neuron_um) or not np.isfinite(neuron_um).all():
-        raise OptisimError(
-            f"{config.positions} must hold finite positions of shape (neurons, 3), not {neuron_um.shape}"
-        )
-    if np.any((neuron_um[:, 2] <= 0) | (neuron_um[:, 2] >= bench.depth_um)):
-        raise OptisimError(f"{config.positions}: every z must lie between the planes, 0 and {bench.depth_um:g} µm")
-    if np.ptp(neuron_um[:, :2]) < bench.pitch_um and len(neuron_um) > 4:
-        raise OptisimError(
-            f"{config.positions}: all neurons lie within one cell of {bench.pitch_um:g} µm. Are they in µm?"
-        )
-    return neuron_um
 
 
 def training_bytes(config: LightFieldConfig, colours: int) -> float:

@@ -137,8 +137,7 @@ class LightFieldSurrogate(Surrogate):
         @jax.jit
         def back_projected(inputs: Array, frames: Array, tables: PyTree) -> Array:
             expected, pull_back = jax.vjp(
-                lambda planes: oriented(self._frames(z, tables, inputs, planes), self.camera_orientation),
-                typical,
+                lambda planes: oriented(self._frames(z, tables, inputs, planes), self.camera_orientation), typical
             )
             level = expected.mean(axis=(1, 2), keepdims=True) + 1e-3 * tables["peak"]
             return pull_back((frames - expected) / level**2)[0]

@@ -29,13 +29,7 @@ class LooseSurrogate(LightFieldSurrogate):
 
     def neuron_shapes(self) -> dict[str, tuple[int, ...]]:
         cells = dict.fromkeys(("cell_offset", "cell_gain", "cell_floor", "size"), (len(self.position),))
-        return cells | {
-            "shift": (3,),
-            "warp": (3, 3),
-            "offset": (len(self.position), 2),
-            "darkest": (),
-            "sharpen": (),
-        }
+        return cells | {"shift": (3,), "warp": (3, 3), "offset": (len(self.position), 2), "darkest": (), "sharpen": ()}
 
     def planes(self, z: PyTree, controls: Array) -> Array:
         darkest = 0.02 * jnp.exp(z["darkest"])

@@ -1,101 +1,34 @@
 """Train a signed network, convert it, and go on training it without signs."""
 
 from collections import Counter
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 from matplotlib.figure import Figure
 
 from optisim.data import Dataset, DataSpec, Split
 from optisim.errors import OptisimError, require_memory
-from optisim.experiments.power import PowerTable, device_counts
-from optisim.experiments.recipe import Config, Metrics, Recipe, accuracy
+from optisim.experiments.nonnegative.config import NonNegativeConfig
+from optisim.experiments.power import device_counts
+from optisim.experiments.recipe import Errors, Imperfection, Metrics, Recipe, accuracy
+from optisim.export import long_table
 from optisim.layers.nonnegative import NonNegativeNetwork, signed_bias, two_rail_layer
 from optisim.layers.nonnegative_optics import on_attenuators, on_balanced_banks, on_drop_ports
 from optisim.layers.ring_chip import RingChip
-from optisim.layers.signed import Activation, Architecture, SignedNetwork
+from optisim.layers.signed import SignedNetwork
 from optisim.learning.loop import Step, Training, fit
 from optisim.learning.multiplicative import clipped_sgd, multiplicative
-from optisim.learning.nonnegative import convert, measure
+from optisim.learning.nonnegative import LayerReport, convert, measure
 from optisim.learning.objectives import cross_entropy, in_batches
+from optisim.physics.numerics import is_on
 from optisim.report.figures import panels, show
 from optisim.runs.checkpoint import Checkpoints
-from optisim.settings import setting
 
 CALIBRATION_IMAGES = 1000
-Optics = Literal["ideal", "attenuators", "drop-rings", "balanced-rings"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class NonNegativeConfig(PowerTable, Config):
-    """An MLP, CNN or RNN with no negative weight, bias or signal."""
-
-    system = "nonnegative"
-
-    architecture: Architecture = setting("mlp", "the kind of network")
-    activation: Activation = setting("sinusoidal", "sigmoid is the photonic one; relu gets a bound from the data")
-    hidden: tuple[int, ...] = setting(
-        (), "width of each hidden layer; by default 256, 16 48 or 128 by architecture", at_least=1
-    )
-    from_scratch: bool = setting(False, "convert before any training, and spend the epochs without signs")
-    fine_tune_epochs: int = setting(2, "epochs without signs after conversion", at_least=0)
-    update: Literal["multiplicative", "clipped"] = setting("multiplicative", "how training without signs steps")
-    outer_rate: float = setting(
-        0.003, "η_out of the multiplicative update, or the rate of clipped SGD", above=0, below=1
-    )
-    inner_rate: float = setting(300.0, "η_in of the multiplicative update", above=0)
-    rebalance: bool = setting(True, "let each bias follow its inverted weights; without it the update is the paper's")
-    optics: Optics = setting("ideal", "what the network is tested on; balanced-rings is the signed version")
-    extinction_db: float = setting(20.0, "attenuators: how dark they can go", above=0)
-    attenuator_bits: int = setting(8, "attenuators: their resolution", at_least=1, at_most=24)
-    detector_noise: float = setting(
-        0.0, "standard deviation of each reading, as a share of its layer's full scale", at_least=0
-    )
-
-    presets: ClassVar[dict[str, dict[str, Any]]] = {
-        "quick": {"epochs": 5, "batch_size": 50, "learning_rate": 0.002},
-        "paper": {"epochs": 20, "batch_size": 200, "learning_rate": 0.002},
-        "cnn": {
-            "architecture": "cnn",
-            "epochs": 6,
-            "batch_size": 100,
-            "learning_rate": 0.004,
-            "fine_tune_epochs": 1,
-        },
-        "rnn": {
-            "architecture": "rnn",
-            "epochs": 8,
-            "batch_size": 200,
-            "learning_rate": 0.002,
-            "fine_tune_epochs": 1,
-        },
-        "scratch": {
-            "from_scratch": True,
-            "epochs": 10,
-            "batch_size": 200,
-            "outer_rate": 0.1,
-            "inner_rate": 300.0,
-        },
-    }
-
-    def check_effects(self) -> None:
-        if self.optics != "attenuators":
-            self.refuse_unused("extinction_db", "attenuator_bits", unless="optics is attenuators")
-        if self.update != "multiplicative":
-            self.refuse_unused("inner_rate", unless="update is multiplicative")
-        if self.from_scratch:
-            self.refuse_unused("fine_tune_epochs", "learning_rate", unless="a signed network is trained first")
-        elif not self.fine_tune_epochs:
-            self.refuse_unused("update", "outer_rate", "inner_rate", "rebalance", unless="there are fine_tune_epochs")
-
-    @property
-    def widths(self) -> tuple[int, ...]:
-        return self.hidden or {"mlp": (256,), "cnn": (16, 48), "rnn": (128,)}[self.architecture]
 
 
 class NonNegativeRecipe(Recipe[NonNegativeConfig]):
@@ -112,44 +45,68 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
         positions = {"mlp": 1, "cnn": height * width, "rnn": height}[config.architecture]
         signals = max(config.batch_size, CALIBRATION_IMAGES) * positions * sum(widths)
         require_memory(
-            80 * sum(leaf.size for leaf in jax.tree.leaves(shapes)) + 20 * signals,
-            "this network",
-            "use smaller layers",
+            80 * sum(leaf.size for leaf in jax.tree.leaves(shapes)) + 20 * signals, "this network", "use smaller layers"
         )
         self.network = NonNegativeNetwork(self.model)
-        self._apply = jax.jit(self.network.apply)
+        self._apply, self._jitted_noisy = jax.jit(self.network.apply), jax.jit(self._noisy)
 
-    def on_optics(self, params: PyTree) -> tuple[PyTree, dict[str, Array]]:
+    def on_optics(self, params: PyTree, extinction_db: Any = None) -> tuple[PyTree, dict[str, Array]]:
         """The weights as the configured optics give them, and the full scale of each layer's detectors."""
         config, layers = self.config, jax.tree.map(jnp.asarray, params["layers"])
         if config.optics == "balanced-rings":
             return on_balanced_banks(layers, RingChip()), params["signed_full_scale"]
         realised = layers
-        if config.optics == "attenuators":
-            realised = on_attenuators(layers, config.extinction_db, config.attenuator_bits)
-        elif config.optics == "drop-rings":
+        if config.optics == "drop-rings":
             realised = on_drop_ports(layers, RingChip())
+        elif config.optics == "attenuators" or extinction_db is not None:
+            realised = on_attenuators(
+                layers, config.extinction_db if extinction_db is None else extinction_db, config.attenuator_bits
+            )
         return realised, {
             name: params["full_scale"][name] + realised[name]["shift"] - layers[name]["shift"] for name in layers
         }
 
-    def noisy_scores(self, optics: tuple[PyTree, dict[str, Array]], images: np.ndarray, noise: float) -> np.ndarray:
+    def _noisy(
+        self, optics: tuple[PyTree, dict[str, Array]], images: Array, key: PRNGKeyArray, noise: Any, **options: Any
+    ) -> Array:
         layers, full_scale = optics
-        options = {
-            "noise": {name: noise * top for name, top in full_scale.items()},
-            "key": jax.random.key(self.config.seed),
-        }
-        return in_batches(partial(self._apply, layers, **(options if noise else {})), images)
+        spreads = {name: noise * top for name, top in full_scale.items()} if is_on(noise) else None
+        return self.network.apply(layers, images, noise=spreads, key=key, **options)
+
+    def noisy_scores(self, optics: tuple[PyTree, dict[str, Array]], images: np.ndarray, noise: float) -> np.ndarray:
+        key = jax.random.key(self.config.seed)
+        return in_batches(partial(self._jitted_noisy, optics, key=key, noise=noise or None), images)
 
     def scores(self, params: PyTree, images: np.ndarray) -> np.ndarray:
         return self.noisy_scores(self.on_optics(params), images, self.config.detector_noise)
+
+    def imperfections(self) -> dict[str, Imperfection]:
+        noise = {"detector_noise": Imperfection((1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2))}
+        # An ideal run is swept as attenuators. Switched off, their extinction is 100 dB.
+        extinction = {"extinction_db": Imperfection((30, 20, 10, 6, 3, 1), off=100, random=False)}
+        return noise | (extinction if self.config.optics in ("ideal", "attenuators") else {})
+
+    @property
+    def errors(self) -> Errors:
+        return {**super().errors, **({"extinction_db": 100} if self.config.optics == "ideal" else {})}
+
+    def perturbed(self, params: PyTree, tables: None, images: Array, key: PRNGKeyArray, errors: Errors) -> Array:
+        swept = errors["extinction_db"] if isinstance(errors.get("extinction_db"), jax.Array) else None
+        return self._noisy(self.on_optics(params, swept), images, key, errors["detector_noise"], warn=False)
 
     def train(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
         config, metrics = self.config, {}
         variables = jax.jit(self.model.init)(jax.random.key(config.seed), data.train.inputs[:1])
         signed: Any = jax.jit(self.model.apply)
         if not config.from_scratch:
-            variables = self._fit(signed, variables, data, config, checkpoints=checkpoints, stage="signed")
+            variables = self._fit(
+                lambda variables, images, key: signed(variables, images),
+                variables,
+                data,
+                config,
+                checkpoints=checkpoints,
+                stage="signed",
+            )
         sample = data.train.inputs[np.random.default_rng(0).permutation(data.train.size)[:CALIBRATION_IMAGES]]
         _, layers, converted = convert(self.model, variables, sample)
         if not config.from_scratch:
@@ -162,12 +119,9 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
                 "conversion_agreement": accuracy(after, before.argmax(axis=1)),
             }
         if epochs := config.epochs if config.from_scratch else config.fine_tune_epochs:
-            layers = self._train_without_signs(layers, data, epochs, checkpoints)
+            layers = self._train_without_signs(layers, _full_scales(converted), data, epochs, checkpoints)
         report = measure(self.network, layers, sample)[1]
-        params = {"layers": layers} | {
-            scale: {name: np.float32(max(0, getattr(layer, scale))) for name, layer in report.items()}
-            for scale in ("full_scale", "signed_full_scale")
-        }
+        params = {"layers": layers, **_full_scales(report)}
         described = {
             name: layer._replace(calibrated=converted[name].calibrated)._asdict() for name, layer in report.items()
         }
@@ -178,18 +132,17 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
 
     def _fit(self, logits: Any, params: PyTree, data: Dataset, training: Training, **options: Any) -> PyTree:
         def loss(params: PyTree, tables: None, batch: Split, step: Step) -> tuple[Array, Array]:
-            return cross_entropy(logits(params, batch.inputs), batch.targets)
+            return cross_entropy(logits(params, batch.inputs, step.key), batch.targets)
 
         def validate(params: PyTree) -> dict[str, float]:
-            return {
-                "accuracy": accuracy(
-                    in_batches(partial(logits, params), data.validation.inputs), data.validation.targets
-                )
-            }
+            scores = in_batches(partial(logits, params, key=jax.random.key(0)), data.validation.inputs)
+            return {"accuracy": accuracy(scores, data.validation.targets)}
 
         return fit(loss, params, data.train, training, validate=validate, **options)
 
-    def _train_without_signs(self, layers: PyTree, data: Dataset, epochs: int, checkpoints: Checkpoints) -> PyTree:
+    def _train_without_signs(
+        self, layers: PyTree, scales: PyTree, data: Dataset, epochs: int, checkpoints: Checkpoints
+    ) -> PyTree:
         """Plainly, a step in W⁻ also moves the response by α times its sum, which swamps the signal.
 
         With `rebalance` the trained bias is the signed one, as two non-negative parts, and b′ and c follow from it.
@@ -208,10 +161,7 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
                 return {name: layers[name] | part for name, part in trained.items()}
             return {
                 name: two_rail_layer(
-                    part["direct"],
-                    part["inverted"],
-                    part["raising"] - part["lowering"],
-                    layers[name]["ceiling"],
+                    part["direct"], part["inverted"], part["raising"] - part["lowering"], layers[name]["ceiling"]
                 )
                 for name, part in trained.items()
             }
@@ -221,21 +171,21 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
             if config.update == "multiplicative"
             else clipped_sgd(config.outer_rate)
         )
-        logits = jax.jit(lambda trained, images: self.network.apply(whole(trained), images, warn=False))
+
+        @jax.jit
+        def logits(trained: PyTree, images: Array, key: PRNGKeyArray) -> Array:
+            # Calibrating every bank at each step would be too slow, so rings train as exact weights.
+            params = {"layers": whole(trained), **scales}
+            full_scale = scales["signed_full_scale" if config.optics == "balanced-rings" else "full_scale"]
+            optics = self.on_optics(params) if config.optics == "attenuators" else (params["layers"], full_scale)
+            return self._noisy(optics, images, key, config.detector_noise, warn=False)
+
         start, training = (
             {name: trained_part(layer) for name, layer in layers.items()},
             config.part(Training).replace(epochs=epochs),
         )
         return whole(
-            self._fit(
-                logits,
-                start,
-                data,
-                training,
-                optimiser=optimiser,
-                checkpoints=checkpoints,
-                stage="non-negative",
-            )
+            self._fit(logits, start, data, training, optimiser=optimiser, checkpoints=checkpoints, stage="non-negative")
         )
 
     def device_metrics(self, params: PyTree) -> Metrics:
@@ -281,3 +231,28 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
 
     def design(self, params: PyTree) -> dict[str, np.ndarray]:
         return {f"{name}_{part}": value for name, layer in params["layers"].items() for part, value in layer.items()}
+
+    def table(self, params: PyTree) -> dict[str, Any]:
+        def by_synapse(layer: PyTree) -> dict[str, np.ndarray]:
+            direct, inverted = (layer[rail].reshape(-1, layer["bias"].size) for rail in ("direct", "inverted"))
+            shared = {"ceiling": np.reshape(layer["ceiling"], (-1, 1)), "bias": layer["bias"], "shift": layer["shift"]}
+            return {"direct": direct, "inverted": inverted} | {
+                k: np.broadcast_to(v, direct.shape) for k, v in shared.items()
+            }
+
+        return long_table({name: by_synapse(layer) for name, layer in params["layers"].items()}, "input", "neuron")
+
+    def in_levels(self, params: PyTree, levels: int) -> PyTree:
+        def stepped(layer: PyTree) -> PyTree:
+            step = max(layer["direct"].max(), layer["inverted"].max(), 1e-20) / (levels - 1)
+            direct, inverted = (jnp.round(layer[rail] / step) * step for rail in ("direct", "inverted"))
+            return jax.device_get(two_rail_layer(direct, inverted, signed_bias(layer), layer["ceiling"]))
+
+        return params | {"layers": {name: stepped(layer) for name, layer in params["layers"].items()}}
+
+
+def _full_scales(report: dict[str, LayerReport]) -> PyTree:
+    scales = "full_scale", "signed_full_scale"
+    return {
+        scale: {name: np.float32(max(0, getattr(layer, scale))) for name, layer in report.items()} for scale in scales
+    }

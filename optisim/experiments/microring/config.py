@@ -1,0 +1,55 @@
+"""The settings and presets of a CNN on ring banks."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from optisim.errors import OptisimError
+from optisim.experiments.bench import BenchConfig
+from optisim.experiments.power import PowerTable
+from optisim.layers.ring_chip import RingChip
+from optisim.settings import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class MicroringConfig(PowerTable, RingChip, BenchConfig):
+    """A CNN whose convolutions run on microring weight banks, pruned to save rings."""
+
+    system = "microring"
+
+    kernels: tuple[int, ...] = setting((64,), "kernels in each convolution layer before pruning", at_least=1)
+    kernel_size: int = setting(3, "side of a kernel", at_least=1)
+    keep_kernels: int = setting(4, "kernels left in all after pruning; 0 prunes none", at_least=0)
+    prune_step: int = setting(10, "kernels removed at a time", at_least=1)
+    fine_tune_epochs: int = setting(2, "epochs after each pruning step; the last gets six times `epochs`", at_least=1)
+    bank_epochs: int = setting(1, "closing epochs through the banks; 0 deploys the digital network", at_least=0)
+    shift_pixels: float = setting(0.0, "augment by moving training images up to this far", at_least=0)
+    temperature_k: float = setting(0.0, "imperfection: standard deviation of the chip's temperature", at_least=0)
+    unseen_scatter_um: float = setting(
+        0.0, "imperfection: scatter of the resonances that calibration missed", at_least=0
+    )
+
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "quick": {"kernels": (14,), "epochs": 2, "batch_size": 50, "learning_rate": 0.01},
+        "bench": {"kernels": (4,), "epochs": 4, "batch_size": 100, "learning_rate": 0.018},
+        "paper": {"epochs": 3, "batch_size": 100, "learning_rate": 0.006, "shift_pixels": 0.7},
+    }
+
+    def check_effects(self) -> None:
+        super().check_effects()
+        if self.hardware:
+            self.refuse_unused(
+                "bank_epochs", "drift_k", "scatter_um", "chip_seed", unless="the simulator is used alone"
+            )
+        if not self.keep_kernels:
+            self.refuse_unused("prune_step", unless="kernels are pruned")
+        if not self.keep_kernels or sum(self.kernels) - self.keep_kernels <= self.prune_step:
+            self.refuse_unused("fine_tune_epochs", unless="pruning takes several steps")
+
+    def check(self) -> None:
+        super().check()
+        if self.hardware and len(self.kernels) > 1:
+            raise OptisimError("ring hardware runs one convolution layer")
+        if not self.kernels:
+            raise OptisimError("kernels must list at least one layer")
+        if self.keep_kernels and not len(self.kernels) <= self.keep_kernels <= sum(self.kernels):
+            raise OptisimError(f"keep_kernels must be from {len(self.kernels)}, one to a layer, to {sum(self.kernels)}")

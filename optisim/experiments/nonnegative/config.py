@@ -1,0 +1,60 @@
+"""The settings and presets of a non-negative network."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from optisim.experiments.power import PowerTable
+from optisim.experiments.recipe import Config
+from optisim.layers.signed import Activation, Architecture
+from optisim.settings import setting
+
+Optics = Literal["ideal", "attenuators", "drop-rings", "balanced-rings"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NonNegativeConfig(PowerTable, Config):
+    """An MLP, CNN or RNN with no negative weight, bias or signal."""
+
+    system = "nonnegative"
+
+    architecture: Architecture = setting("mlp", "the kind of network")
+    activation: Activation = setting("sinusoidal", "sigmoid is the photonic one; relu gets a bound from the data")
+    hidden: tuple[int, ...] = setting(
+        (), "width of each hidden layer; by default 256, 16 48 or 128 by architecture", at_least=1
+    )
+    from_scratch: bool = setting(False, "convert before any training, and spend the epochs without signs")
+    fine_tune_epochs: int = setting(2, "epochs without signs after conversion", at_least=0)
+    update: Literal["multiplicative", "clipped"] = setting("multiplicative", "how training without signs steps")
+    outer_rate: float = setting(
+        0.003, "η_out of the multiplicative update, or the rate of clipped SGD", above=0, below=1
+    )
+    inner_rate: float = setting(300.0, "η_in of the multiplicative update", above=0)
+    rebalance: bool = setting(True, "let each bias follow its inverted weights; without it the update is the paper's")
+    optics: Optics = setting("ideal", "what the network is tested on; balanced-rings is the signed version")
+    extinction_db: float = setting(20.0, "attenuators: how dark they can go", above=0)
+    attenuator_bits: int = setting(8, "attenuators: their resolution", at_least=1, at_most=24)
+    detector_noise: float = setting(
+        0.0, "standard deviation of each reading, as a share of its layer's full scale", at_least=0
+    )
+
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "quick": {"epochs": 5, "batch_size": 50, "learning_rate": 0.002},
+        "paper": {"epochs": 20, "batch_size": 200, "learning_rate": 0.002},
+        "cnn": {"architecture": "cnn", "epochs": 6, "batch_size": 100, "learning_rate": 0.004, "fine_tune_epochs": 1},
+        "rnn": {"architecture": "rnn", "epochs": 8, "batch_size": 200, "learning_rate": 0.002, "fine_tune_epochs": 1},
+        "scratch": {"from_scratch": True, "epochs": 10, "batch_size": 200, "outer_rate": 0.1, "inner_rate": 300.0},
+    }
+
+    def check_effects(self) -> None:
+        if self.optics != "attenuators":
+            self.refuse_unused("extinction_db", "attenuator_bits", unless="optics is attenuators")
+        if self.update != "multiplicative":
+            self.refuse_unused("inner_rate", unless="update is multiplicative")
+        if self.from_scratch:
+            self.refuse_unused("fine_tune_epochs", "learning_rate", unless="a signed network is trained first")
+        elif not self.fine_tune_epochs:
+            self.refuse_unused("update", "outer_rate", "inner_rate", "rebalance", unless="there are fine_tune_epochs")
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.hidden or {"mlp": (256,), "cnn": (16, 48), "rnn": (128,)}[self.architecture]

@@ -1,0 +1,85 @@
+"""A metasurface as a lithography mask and as a solid. Several surfaces or layers lie side by side along x."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from optisim.errors import OptisimError, require_memory
+from optisim.physics.grids import centred, square_side
+
+SPACING = 1.25  # between the centres of neighbouring surfaces, in their widths
+CORNERS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2  # anticlockwise
+
+
+def _surfaces(design: Mapping[str, np.ndarray], name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each surface's values, and how far along x it lies."""
+    values = design[name].reshape(-1, len(design["aperture_um"]))
+    return values, np.arange(len(values)) * SPACING * square_side(values.shape[1]) * design["pitch_um"]
+
+
+def gds_bytes(design: Mapping[str, np.ndarray], levels: int) -> bytes:
+    """A square for each aperture, on the layer whose number is its thickness level. Level 0 is an empty aperture."""
+    try:
+        import gdstk
+    except ImportError as error:
+        raise OptisimError(".gds needs the fab extra: pip install '.[fab]' in the checkout") from error
+    if levels > 256:
+        raise OptisimError(f"a mask has at most 256 layers, not {levels}")
+    library = gdstk.Library("optisim", unit=1e-6, precision=1e-10)
+    cell, square = library.new_cell("metasurface"), CORNERS * design["aperture_width_um"]
+    for phase, x_um in zip(*_surfaces(design, "phase_rad"), strict=True):
+        level = np.rint(phase * levels / (2 * np.pi)).astype(int) % levels
+        for number in np.unique(level):
+            first, *others = design["aperture_um"][level == number, :2] + [x_um, 0]
+            polygon = gdstk.Polygon(square + first, layer=int(number))
+            if others:
+                polygon.repetition = gdstk.Repetition(offsets=others - first)
+            cell.add(polygon)
+    with tempfile.TemporaryDirectory() as folder:
+        library.write_gds(Path(folder, "mask.gds"))
+        return Path(folder, "mask.gds").read_bytes()
+
+
+def stl_bytes(design: Mapping[str, np.ndarray], levels: int) -> bytes:
+    """A closed solid for each surface, in micrometres: a slab one pitch thick, with a pillar for each aperture."""
+    require_memory(4000.0 * design["thickness_um"].size, "this solid", "export a .gds instead")
+    solids = [
+        _solid(design, thickness) + np.array([x_um, 0, 0])
+        for thickness, x_um in zip(*_surfaces(design, "thickness_um"), strict=True)
+    ]
+    quads = np.concatenate(solids)
+    triangles = np.concatenate([quads[:, [0, 1, 2]], quads[:, [0, 2, 3]]])
+    normal = np.cross(triangles[:, 1] - triangles[:, 0], triangles[:, 2] - triangles[:, 0])
+    records = np.zeros(len(triangles), [("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attribute", "<u2")])
+    records["normal"], records["corners"] = normal / np.linalg.norm(normal, axis=1, keepdims=True), triangles
+    return b"optisim metasurface, in micrometres".ljust(80) + len(records).to_bytes(4, "little") + records.tobytes()
+
+
+def _solid(design: Mapping[str, np.ndarray], thickness_um: np.ndarray) -> np.ndarray:
+    """Quadrilaterals, anticlockwise from outside, that meet only along whole edges."""
+    pitch_um, side = float(design["pitch_um"]), square_side(len(thickness_um))
+    site = np.stack(np.meshgrid(centred(side), centred(side)), axis=-1).reshape(-1, 2)
+    column, row = np.rint(design["aperture_um"][:, :2] / pitch_um + (side - 1) / 2).astype(int).T
+    centre_um, height_um = site * pitch_um, np.zeros(len(site))
+    centre_um[row * side + column] = design["aperture_um"][:, :2]
+    # A pillar too low to tell from the slab would give faces of no area.
+    height_um[row * side + column] = np.where(thickness_um > 1e-5 * pitch_um, thickness_um, 0)
+
+    def ring(xy_um: np.ndarray, z_um: np.ndarray | float) -> np.ndarray:
+        return np.concatenate([xy_um, np.broadcast_to(np.reshape(z_um, (-1, 1, 1)), (*xy_um.shape[:2], 1))], axis=2)
+
+    def band(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        return np.stack([low, np.roll(low, -1, axis=1), np.roll(high, -1, axis=1), high], axis=2)
+
+    cell, pillar = site[:, None] + CORNERS, centre_um[:, None] + CORNERS * design["aperture_width_um"]
+    bottom, top, foot, head = (
+        ring(cell * pitch_um, -pitch_um),
+        ring(cell * pitch_um, 0),
+        ring(pillar, 0),
+        ring(pillar, height_um),
+    )
+    outermost = np.abs(cell + np.roll(cell, -1, axis=1)).max(axis=2) == side
+    faces = bottom[:, ::-1], band(bottom, top)[outermost], band(top, foot), band(foot, head)[height_um > 0], head
+    return np.concatenate([face.reshape(-1, 4, 3) for face in faces])

@@ -1,0 +1,131 @@
+"""Exports, read back by other readers than the ones that wrote them, and each system's tolerances."""
+
+import csv
+import struct
+
+import matplotlib.image
+import numpy as np
+import pytest
+import trimesh
+
+import optisim
+from optisim.runs.files import write_csv
+
+
+def read_csv(path):
+    return np.genfromtxt(path, delimiter=",", names=True, dtype=None, encoding="utf-8")
+
+
+def read_gds(path):
+    """(layer, centre, side) of each boundary, in database units, from the stream format's records."""
+    content, at, boundaries = path.read_bytes(), 0, []
+    while at < len(content):
+        length, kind = struct.unpack_from(">HB", content, at)
+        if kind == 0x0D:
+            (layer,) = struct.unpack_from(">h", content, at + 4)
+        elif kind == 0x10:
+            corners = np.frombuffer(content[at + 4 : at + length], ">i4").reshape(-1, 2)[:4]
+            boundaries.append((layer, *corners.mean(axis=0), np.ptp(corners[:, 0])))
+        at += length
+    return np.array(boundaries)
+
+
+def severest_cost(run, name, **options):
+    sweep = optisim.tolerance(run, only=[name], draws=2, **options).sweeps[name]
+    return sweep.without - sweep.points[-1].mean
+
+
+def test_a_metasurface_as_a_table_a_mask_and_a_solid(few_digits, cli, refused, tmp_path):
+    config = optisim.MetasurfaceConfig.preset(
+        data=few_digits, apertures=190, surfaces=2, detector_distance_um=200, epochs=10
+    )
+    run = optisim.train(config, tmp_path / "run")
+    printed = {
+        suffix: cli("export", run.path, "--to", tmp_path / f"m.{suffix}", "--levels", 4)
+        for suffix in ("csv", "gds", "stl")
+    }
+    stepped = optisim.train(config.replace(phase_levels=4, epochs=1), tmp_path / "stepped").accuracy_of(run.params)
+    assert set(printed.values()) == {f"test accuracy as written: {stepped:.2%}\n"}
+    assert stepped != run.metrics["test_accuracy"]
+
+    table, level = read_csv(tmp_path / "m.csv"), np.rint(run.params["phase_rad"].ravel() / (np.pi / 2)) % 4
+    np.testing.assert_allclose(table["thickness_um"], level / 4 * 10 / 2.42, atol=1e-5)
+    expected = np.c_[level, 1e4 * (table["x_um"] + 175 * table["surface"]), 1e4 * table["y_um"], np.full(380, 5e4)]
+    assert sorted(read_gds(tmp_path / "m.gds").tolist()) == sorted(expected.tolist())
+    solid = trimesh.load(tmp_path / "m.stl")
+    assert solid.is_watertight
+    assert solid.is_winding_consistent
+    assert solid.volume == pytest.approx(2 * 140**2 * 10 + 25 * table["thickness_um"].sum(), rel=1e-5)
+    assert "suffix must be" in refused("export", run.path, "--to", tmp_path / "m.png")
+    assert "exists" in refused("export", run.path, "--to", tmp_path / "m.csv")
+
+
+def test_light_field_panels_as_a_picture_and_their_tolerances(few_digits, tmp_path):
+    config = optisim.LightFieldConfig.preset(
+        data=few_digits,
+        image_side=8,
+        batch_size=50,
+        drive_bits=6,
+        photons=1e6,
+        misalignment_um=10.0,
+        stuck_fraction=1e-4,
+    )
+    run = optisim.train(config, tmp_path / "run")
+    run.export(tmp_path / "panels.png")
+    run.export(tmp_path / "panels.csv")
+    (controls,) = run.params["network"]["controls"]
+    np.testing.assert_allclose(
+        matplotlib.image.imread(tmp_path / "panels.png"), np.hstack(np.rint(controls * 63) / 63), atol=0.51 / 255
+    )
+    np.testing.assert_allclose(read_csv(tmp_path / "panels.csv")["control"], controls.ravel(), atol=1e-6)
+    assert 0 < run.metrics["throughput"] < 1
+    for name in ("misalignment_um", "stuck_fraction", "drive_bits"):
+        assert severest_cost(run, name) > 0.05
+
+
+def test_heater_powers_and_ring_tolerances(few_digits, refused, tmp_path):
+    run = optisim.train(
+        optisim.MicroringConfig.preset("bench", data=few_digits, image_side=14, bank_epochs=0), tmp_path / "run"
+    )
+    run.export(tmp_path / "heaters.csv")
+    heater_mw, chip = read_csv(tmp_path / "heaters.csv")["heater_mw"].reshape(4, 9), run.recipe.chip
+    kernel = run.params["Conv_0"]["kernel"].reshape(9, 4).T
+    given = chip.weights_at(heater_mw, chip.scatter_rad(4, optisim.layers.microring.layer_number(("Conv_0",))))
+    np.testing.assert_allclose(given, 0.8 * kernel / np.abs(kernel).max(axis=1, keepdims=True), atol=3e-3)
+    assert "does not apply" in refused("export", run.path, "--to", tmp_path / "x.csv", "--levels", 4)
+    assert severest_cost(run, "unseen_scatter_um") > 0.05
+
+
+def test_non_negative_weights_in_levels_and_their_tolerances(few_digits, tmp_path):
+    run = optisim.train(
+        optisim.NonNegativeConfig.preset(data=few_digits, image_side=7, hidden=[16], learning_rate=0.02),
+        tmp_path / "run",
+    )
+    written = run.export(tmp_path / "weights.csv", levels=16)
+    first = (table := read_csv(tmp_path / "weights.csv"))[table["layer"] == "Dense_0"]
+    np.testing.assert_allclose(first["inverted"].reshape(49, 16), written["layers"]["Dense_0"]["inverted"], atol=1e-6)
+    assert len(np.unique(np.r_[first["direct"], first["inverted"]])) <= 16
+    assert abs(run.accuracy_of(written) - run.metrics["test_accuracy"]) < 0.05
+    assert severest_cost(run, "detector_noise") > 0.1
+    assert abs(severest_cost(run, "extinction_db")) < 0.03  # without noise, a floor only adds to the shift
+
+
+def test_percolation_weights_and_tolerances(few_digits, tmp_path):
+    config = optisim.PercolationConfig.preset(
+        data=few_digits, voters=4, grid_rows=3, grid_columns=3, connectivity=4, bits=32, epochs=8
+    )
+    run = optisim.train(config, tmp_path / "run")
+    run.export(tmp_path / "weights.csv", levels=3)
+    table = read_csv(tmp_path / "weights.csv")
+    np.testing.assert_array_equal(table["weight"], np.rint(2 * run.params["params"]["layer_0"]["weight"].ravel()) / 2)
+    np.testing.assert_array_equal(table["input"], run.params["wiring"]["layer_0"]["input"].ravel())
+    assert severest_cost(run, "stuck_fraction") > 0.05
+    analog = optisim.experiments.percolation.PercolationRecipe(config.replace(contrast=1000), run.recipe.spec)
+    images = run.test_split().inputs[:20]
+    np.testing.assert_array_equal(analog.scores(run.params, images), run.scores(images))
+
+
+def test_text_stays_text_in_a_spreadsheet(tmp_path):
+    write_csv(tmp_path / "t.csv", {"name": ["=1+1", "a,b"], "value": [-1.5, 2]})
+    with (tmp_path / "t.csv").open() as file:
+        assert list(csv.reader(file)) == [["name", "value"], ["'=1+1", "-1.5"], ["a,b", "2"]]
