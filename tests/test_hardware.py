@@ -9,6 +9,7 @@ from optisim import LightFieldConfig, OptisimError
 from optisim.hardware.camera import Camera
 from optisim.hardware.lightfield_rig import LightFieldRig
 from optisim.hardware.protocol import Shapes
+from optisim.learning.surrogates.alignment import bad_pixels
 from optisim.learning.surrogates.fnn import FnnSurrogate
 from optisim.physics.lightfield import Bench
 
@@ -86,3 +87,11 @@ def test_baselines_stay_within_the_budget_and_are_measured_on_the_rig(few_digits
     budget = config.capture_budget(layers=1)
     assert (0 if method == "ideal" else 0.6 * budget) < run.metrics["captures"] <= budget
     assert optisim.load_run(run.path).evaluate()["test_accuracy"] == run.metrics["test_accuracy"]
+
+
+def test_stuck_and_hot_pixels_are_found(rng):
+    frames = 0.2 * rng.random((500, 8, 8))
+    frames[:, 1, 2], frames[:, 5, 5] = 1, frames[:, 5, 5] + 0.4
+    live, hot = bad_pixels(frames)
+    assert (np.argwhere(live == 0).tolist(), np.argwhere(hot).tolist()) == ([[1, 2]], [[1, 2], [5, 5]])
+    assert hot[5, 5] == pytest.approx(0.4, abs=0.01)

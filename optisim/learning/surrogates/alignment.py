@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, median_filter
 from scipy.signal import correlate
 
 ORIENTATIONS = [(bool(i & 1), bool(i & 2), bool(i & 4)) for i in range(8)]
@@ -31,3 +31,12 @@ def best_shift(commanded: np.ndarray, seen: np.ndarray) -> tuple[float, np.ndarr
     lines = score[y - 1 : y + 2, x], score[y, x - 1 : x + 2]
     fraction = [np.clip((c - a) / (2 * (2 * b - a - c) + 1e-30), -0.5, 0.5) for a, b, c in lines]
     return float(score[y, x]), np.array([y, x]) + fraction - reach - 1
+
+
+def bad_pixels(frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which of the camera's pixels respond at all, and the level that each stuck or hot one adds."""
+    spread, darkest = frames.std(axis=0), np.quantile(frames, 0.05, axis=0)
+    live = spread > 0.02 * np.median(spread)
+    excess = darkest - median_filter(darkest, 5, axes=(0, 1))
+    hot = np.where(live, excess * (excess > 0.3 * frames.mean()), frames.mean(axis=0))
+    return live.astype(np.float32), hot.astype(np.float32)

@@ -13,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from optisim.hardware.camera import Camera, Capture
 from optisim.layers.device import each_colour
-from optisim.learning.surrogates.alignment import ORIENTATIONS, fine_detail, oriented
+from optisim.learning.surrogates.alignment import ORIENTATIONS, bad_pixels, fine_detail, oriented
 from optisim.learning.surrogates.base import Surrogate, piecewise_linear
 from optisim.physics.grids import centred
 from optisim.physics.lightfield import Bench, crossing_weights, rays_to_matrix, sample_panel
@@ -53,7 +53,7 @@ class LightFieldSurrogate(Surrogate):
             frames = self._frames(z[colour], tables, inputs, self.planes(z[colour], controls))
             return oriented(frames, self.camera_orientation)
 
-        return each_colour(shine, self.colours, inputs, controls)
+        return each_colour(shine, self.colours, inputs, controls) * tables["live"] + tables["hot"]
 
     def _frames(self, z: PyTree, tables: PyTree, inputs: Array, planes: Array) -> Array:
         side = self.bench.side
@@ -111,9 +111,11 @@ class LightFieldSurrogate(Surrogate):
             "peak": peak,
             "ceiling": np.inf,
         }
+        tables["live"], tables["hot"] = bad_pixels(frames.reshape(-1, *frames.shape[2:]))
+        captures = [capture._replace(frames=capture.frames - tables["hot"]) for capture in captures]
         grey = [Capture(*(part if self.colours == 1 else part[..., 1] for part in capture)) for capture in captures]
         z, tables = self._align(z, jax.tree.map(jnp.asarray, tables), grey)
-        clipped = np.mean(frames == peak) > 1e-4
+        clipped = np.mean(tables["live"] * (frames == peak)) > 1e-4
         tables["ceiling"] = jnp.asarray(peak if clipped else 1.0 if peak <= 1 else 1e3 * peak, float)
         return jax.device_put([z] * self.colours), tables
 
