@@ -64,7 +64,7 @@ class LightFieldConfig(LightBudget, BenchConfig):
         "cifar": {
             "layers": 3,
             "colour": True,
-            "epochs": 14,
+            "epochs": 8,
             "batch_size": 250,
             "learning_rate": 0.04,
             "logit_scale": 20.0,
