@@ -14,6 +14,7 @@ import optisim
 from optisim import MicroringConfig, OptisimError
 from optisim.data import Split
 from optisim.layers.convnet import ConvNet
+from optisim.layers.convolution import convolve
 from optisim.layers.microring import RingConv, RingDense, convert
 from optisim.layers.ring_chip import RingChip
 from optisim.learning.objectives import cross_entropy
@@ -218,3 +219,13 @@ def test_a_pruned_run_reports_its_power_and_resumes_from_any_stage(few_digits, t
     for name in ("metrics.json", "checkpoint/4-kernels.npz", "checkpoint/banks.npz"):
         (run.path / name).unlink()
     assert jax.tree.all(jax.tree.map(np.array_equal, optisim.train(config, run.path, resume=True).params, run.params))
+
+
+@pytest.mark.parametrize("geometry", [{"strides": 2, "kernel_dilation": 2}, {"input_dilation": 2, "padding": 1}])
+def test_the_fast_gradient_holds_for_strides_and_dilations(rng, geometry):
+    x, layer = rng.random((2, 7, 6, 3), np.float32), nn.Conv(2, (3, 2), **geometry)
+    ours, theirs = (
+        jax.jit(jax.grad(lambda v, conv=conv: jnp.sin(conv.apply(v, x)).sum()))(layer.init(KEY, x))["params"]["kernel"]
+        for conv in (layer.clone(conv_general_dilated=convolve), layer)
+    )
+    assert relative_error(ours, theirs) < 1e-5

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from optisim.physics.numerics import matmul
@@ -23,6 +24,17 @@ def _tall_product_backward(inputs: tuple[Array, Array], cotangent: Array) -> tup
 _tall_product.defvjp(lambda *inputs: (_tall_product(*inputs), inputs), _tall_product_backward)
 
 
+def padded(x: Array, kernel: Array, strides: Any, padding: Any, **options: Any) -> Array:
+    """The input with the zeros that a convolution puts around it and, if it is dilated, between its values."""
+    spreading, dilation = (options.get(name) or [1] * len(strides) for name in ("lhs_dilation", "rhs_dilation"))
+    if isinstance(padding, str):
+        spread = [(size - 1) * step + 1 for size, step in zip(x.shape[1:-1], spreading, strict=True)]
+        window = [(size - 1) * step + 1 for size, step in zip(kernel.shape[:-2], dilation, strict=True)]
+        padding = jax.lax.padtype_to_pads(spread, window, strides, padding)
+    edges = [(*pad, step - 1) for pad, step in zip(padding, spreading, strict=True)]
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+
+
 def convolve(x: Array, kernel: Array, strides: Any, padding: Any, **options: Any) -> Array:
     """`lax.conv_general_dilated` for Flax's layout, to give to `nn.Conv`."""
     options["precision"] = jax.lax.Precision.HIGHEST
@@ -32,9 +44,15 @@ def convolve(x: Array, kernel: Array, strides: Any, padding: Any, **options: Any
 
     def backward(inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
         x, kernel = inputs
-        # Convolving with the identity lays out the patches.
-        identity = jnp.eye(kernel[..., 0].size, dtype=x.dtype).reshape(*kernel.shape[:-1], -1)
-        patches = plain(x, identity).reshape(-1, identity.shape[-1])
+        x_padded, steps = (
+            padded(x, kernel, strides, padding, **options),
+            options.get("rhs_dilation") or [1] * len(strides),
+        )
+        windows = []
+        for tap in np.ndindex(*kernel.shape[:-2]):
+            axes = zip(tap, steps, cotangent.shape[1:-1], strides, strict=True)
+            windows.append(x_padded[:, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, n, s in axes)])
+        patches = jnp.concatenate(windows, axis=-1).reshape(-1, kernel[..., 0].size)
         by_kernel = matmul(patches.T, cotangent.reshape(len(patches), -1)).reshape(kernel.shape)
         return jax.vjp(lambda x: plain(x, kernel), x)[1](cotangent)[0], by_kernel
 
@@ -58,9 +76,9 @@ def pooled(maps: Float[Array, "batch height width channels"]) -> Float[Array, "b
 def convolve_and_pool(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
     """`pooled` of a same-size convolution, as one product for each corner of the pooling window."""
     size, (batch, height, width, _channels) = len(kernel), x.shape
-    padded = jnp.pad(x, [(0, 0), *[((size - 1) // 2, size // 2)] * 2, (0, 0)])
+    framed = jnp.pad(x, [(0, 0), *[((size - 1) // 2, size // 2)] * 2, (0, 0)])
     windows = [
-        padded[:, i : i + height - 1 : 2, j : j + width - 1 : 2] for i in range(size + 1) for j in range(size + 1)
+        framed[:, i : i + height - 1 : 2, j : j + width - 1 : 2] for i in range(size + 1) for j in range(size + 1)
     ]
     patches = jnp.concatenate(windows, axis=-1).reshape(batch * (height // 2) * (width // 2), -1)
     moved = (jnp.pad(kernel, ((i, 1 - i), (j, 1 - j), (0, 0), (0, 0))) for i in (0, 1) for j in (0, 1))

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from optisim.layers.convolution import convolve
+from optisim.layers.convolution import convolve, padded
 from optisim.physics.numerics import matmul, salted, straight_through
 
 LINEAR_LAYERS = (nn.Dense, nn.Conv, nn.SimpleCell)
@@ -59,12 +59,7 @@ class _TwoRails:
     def __call__(
         self, x: Array, direct: Array, strides: Any, padding: Any, *, lhs_dilation: Any, **options: Any
     ) -> Array:
-        spread = [(size - 1) * step + 1 for size, step in zip(x.shape[1:-1], lhs_dilation, strict=True)]
-        if isinstance(padding, str):
-            window = [(size - 1) * step + 1 for size, step in zip(direct.shape, options["rhs_dilation"], strict=False)]
-            padding = jax.lax.padtype_to_pads(spread, window, strides, padding)
-        edges = [(*pad, step - 1) for pad, step in zip(padding, lhs_dilation, strict=True)]
-        x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+        x = padded(x, direct, strides, padding, lhs_dilation=lhs_dilation, **options)
         grouped = x.reshape(*x.shape[:-1], options["feature_group_count"], -1)
         rails = jnp.concatenate([grouped, self.ceiling - grouped], axis=-1).reshape(*x.shape[:-1], -1)
         kernel = jnp.concatenate([direct, self.inverted], axis=-2).astype(rails.dtype)

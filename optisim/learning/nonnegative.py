@@ -123,9 +123,9 @@ def _signed_response(layer: Any, weights: Signed, x: Array) -> Array:
 def _filled(layer: Any, weights: Signed, x: Array, values: np.ndarray) -> Array:
     """A response that is the same everywhere in an example, and takes the values in turn along the batch."""
     shape = jax.eval_shape(lambda x: _signed_response(layer, weights, x), x).shape
-    return jnp.broadcast_to(
-        jnp.asarray(values[np.arange(shape[0]) * len(values) // shape[0]]).reshape(-1, *[1] * (len(shape) - 1)), shape
-    )
+    # The barrier keeps XLA from evaluating the whole network on these constants while it compiles.
+    in_turn = jax.lax.optimization_barrier(jnp.asarray(values[np.arange(shape[0]) * len(values) // shape[0]]))
+    return jnp.broadcast_to(in_turn.reshape(-1, *[1] * (len(shape) - 1)), shape)
 
 
 def _input_ranges(network: NonNegativeNetwork, inputs: Array, response: Callable) -> dict[str, np.ndarray]:
