@@ -80,7 +80,6 @@ def test_baselines_stay_within_the_budget_and_are_measured_on_the_rig(few_digits
         method=method,
         image_side=8,
         epochs=3,
-        batch_size=50,
         settings_per_epoch=4,
     )
     run = optisim.train(config, tmp_path / "run")

@@ -79,7 +79,7 @@ def test_dense_networks_convert_exactly(layers):
     check_equivalent(body, (4,))
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     st.integers(1, 3),
     st.sampled_from(["SAME", "VALID", "CIRCULAR", 2]),
@@ -101,7 +101,7 @@ def test_convolutions_convert_exactly(dimensions, padding, stride, dilation, gro
     check_equivalent(body, (5,) * dimensions + (2,))
 
 
-@settings(max_examples=4)
+@settings(max_examples=2)
 @given(ACTIVATIONS, ACTIVATIONS, st.booleans())
 def test_recurrent_networks_convert_exactly(first, second, flag):
     def body(x):

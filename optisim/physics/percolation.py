@@ -141,7 +141,9 @@ def _sample(key: Array, p: Array, bits: int, connectivity: int, reach: int, with
             return tuple(total + new.sum(axis=-2, dtype=jnp.uint32) for total, new in zip(totals, ones, strict=True))
 
         empty = (jnp.zeros(grids, jnp.uint32), jnp.zeros(chunk[1].shape, jnp.uint32))[: 1 + with_pivots]
-        return jax.lax.fori_loop(0, -(-word_count(bits) // words), count, empty)
+        # As a scan, differentiation would hoist the masks of all steps out of the loop, and memory would grow.
+        steps, start = -(-word_count(bits) // words), (jnp.zeros((), int), empty)
+        return jax.lax.while_loop(lambda at: at[0] < steps, lambda at: (at[0] + 1, count(*at)), start)[1]
 
     chunks = _in_chunks(by_grid, grids)
     totals = jax.lax.map(chunk_of_grids, (jax.random.split(key, len(chunks)), chunks))
