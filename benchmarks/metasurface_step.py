@@ -55,14 +55,14 @@ def main():
     np.testing.assert_allclose(folded_loss(params, tables, batch, None)[0], ours, rtol=1e-4)
 
     contenders = {
-        "optisim": step_timer(recipe.simulated_loss, params, recipe.tables, data.train, 100),
-        "folded FFT": step_timer(folded_loss, params, tables, data.train, 100),
+        "optisim": step_timer(recipe.simulated_loss, params, recipe.tables, data.train, 60),
+        "folded FFT": step_timer(folded_loss, params, tables, data.train, 60),
     }
     if torch_python:
         peer = Peer(torch_python, "peer_torchoptics.py")
         for way in ("backwards, DIM", "backwards, ASM", "784 sources"):
             contenders[f"TorchOptics, {way}"] = partial(peer.ask, way)
-    times = side_by_side(contenders, rounds=7)
+    times = side_by_side(contenders, rounds=4)
     report(
         step_ms={name: round(1e3 * time, 2) for name, time in times.items()},
         times_optisim={name: round(time / times["optisim"], 2) for name, time in times.items()},
