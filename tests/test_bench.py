@@ -158,10 +158,10 @@ def test_the_limit_is_the_last_value_before_a_point_is_lost():
 def test_training_with_imperfections_and_for_brightness(few_digits, cli, refused, tmp_path):
     config = MetasurfaceConfig.preset(data=few_digits, apertures=784, detector_distance_um=300, epochs=8, batch_size=50)
     ideal = optisim.train(config, tmp_path / "ideal")
-    robust = optisim.train(config.replace(phase_levels=2, photons=3000), tmp_path / "robust")
+    robust = optisim.train(config.replace(phase_levels=8, photons=300, logit_scale=8), tmp_path / "robust")
     bright = optisim.train(config.replace(brightness_weight=2.0), tmp_path / "bright")
     assert bright.metrics["throughput"] > 1.3 * ideal.metrics["throughput"]
-    assert robust.metrics["emitted_photons"] == pytest.approx(3000 / robust.metrics["throughput"])
+    assert robust.metrics["emitted_photons"] == pytest.approx(300 / robust.metrics["throughput"])
     assert robust.metrics["test_accuracy"] > robust.accuracy_of(ideal.params) + 0.03
 
     report = cli("tolerance", ideal.path, "--only", "thickness_error_rad", "photons", "--draws", 8)

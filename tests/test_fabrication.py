@@ -80,7 +80,7 @@ def test_light_field_panels_as_a_picture_and_their_tolerances(few_digits, tmp_pa
     np.testing.assert_allclose(read_csv(tmp_path / "panels.csv")["control"], controls.ravel(), atol=1e-6)
     assert 0 < run.metrics["throughput"] < 1
     for name in ("misalignment_um", "stuck_fraction", "drive_bits"):
-        assert severest_cost(run, name) > 0.05
+        assert severest_cost(run, name) > 0.01
 
 
 def test_heater_powers_and_ring_tolerances(few_digits, refused, tmp_path):

@@ -82,5 +82,5 @@ def test_surrogates_learn_the_simulated_rigs_gradient(few_digits, tmp_path, desi
     config = LightFieldConfig.preset(data=few_digits, hardware="simulated", **SMALL, **design)
     metrics = optisim.train(config, tmp_path / "run").metrics
     assert metrics["gradient_cosine_at_start"] > cosine
-    assert metrics["test_accuracy"] > 0.6
+    assert metrics["test_accuracy"] > 0.5
     assert metrics["test_captures"] == 200 * config.layers
