@@ -60,9 +60,10 @@ class _TwoRails:
         self, x: Array, direct: Array, strides: Any, padding: Any, *, lhs_dilation: Any, **options: Any
     ) -> Array:
         x = padded(x, direct, strides, padding, lhs_dilation=lhs_dilation, **options)
-        rails = (x, direct), (self.ceiling - x, self.inverted)
-        first, second = (convolve(rail, kernel.astype(x.dtype), strides, "VALID", **options) for rail, kernel in rails)
-        return first + second
+        grouped = x.reshape(*x.shape[:-1], options["feature_group_count"], -1)
+        rails = jnp.concatenate([grouped, self.ceiling - grouped], axis=-1).reshape(*x.shape[:-1], -1)
+        kernel = jnp.concatenate([direct, self.inverted], axis=-2).astype(rails.dtype)
+        return convolve(rails, kernel, strides, "VALID", **options)
 
 
 def detector_reading(layer: Any, weights: Mapping[str, Array], x: Array) -> Array:
@@ -77,10 +78,6 @@ def detector_reading(layer: Any, weights: Mapping[str, Array], x: Array) -> Arra
 def _warn_clipped(name: str, count: Array) -> None:
     if count > 0:
         warnings.warn(f"{name}: {count} inputs lay outside 0 to α and were clipped", RuntimeWarning, stacklevel=1)
-
-
-def _count_clipped(name: str, x: Array, ceiling: Array) -> None:
-    jax.debug.callback(partial(_warn_clipped, name), jnp.count_nonzero((x < 0) | (x > ceiling)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,10 +106,8 @@ class NonNegativeNetwork:
             weights = params[name]
             light = jnp.clip(x, 0, weights["ceiling"])
             if warn:
-                # Counting is slow, so it waits until there is something to count.
-                jax.lax.cond(
-                    jnp.abs(light - x).max() > 0, partial(_count_clipped, name), lambda *_: None, x, weights["ceiling"]
-                )
+                count = jnp.count_nonzero(light != x)
+                jax.lax.cond(count > 0, lambda: jax.debug.callback(partial(_warn_clipped, name), count), lambda: None)
             reading = detector_reading(layer, weights, light)
             if noise is not None:
                 assert key is not None, "noise needs a key"
