@@ -74,6 +74,8 @@ class Tolerances:
             value, mean, low, high = np.array(sweep.points).T
             figures.draw_curves(ax, {name: (value, mean)}, xlabel=name, ylabel="test accuracy", xscale="log")
             ax.fill_between(value, low, high, alpha=0.25)
+            ax.set_xticks(value, [f"{size:.3g}" for size in value], fontsize=8)
+            ax.minorticks_off()
             ax.axhline(sweep.without - ALLOWED_LOSS, color="grey", linestyle="--", linewidth=0.8)
         figure.suptitle("mean and 90% of draws; dashed: one point lost", fontsize=10)
         return figure
