@@ -2,12 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from metasurface_scale import peak_gigabytes
-from metasurface_step import step_timer
+from steps import first_problem, peak_gigabytes, step_timer
 from timing import report, seconds, side_by_side
 
 import optisim
-from optisim.experiments.lightfield import LightFieldRecipe
 
 
 def dense_timer(batch_size):
@@ -18,17 +16,9 @@ def dense_timer(batch_size):
 
 
 def main():
-    config = optisim.LightFieldConfig.preset("paper")
-    data = LightFieldRecipe.load_data(config)
-    recipe = LightFieldRecipe(config, data.spec)
-    recipe.prepare()
-
-    def loss(params, array, batch, step):
-        return recipe.task.loss(params, recipe.simulator(array), batch, step)
-
-    times = {}
+    config, times = optisim.LightFieldConfig.preset("paper"), {}
     for size in (64, config.batch_size):
-        ours = step_timer(loss, recipe.initial_params(data), recipe.array, data.train, 15, size)
+        ours = step_timer(first_problem(config.replace(batch_size=size)), 15)
         measured = side_by_side({"optisim": ours, "dense": dense_timer(size)}, rounds=5)
         times[f"batch {size}"] = {name: round(1e3 * time, 2) for name, time in measured.items()}
         times[f"batch {size}"]["ratio"] = round(measured["optisim"] / measured["dense"], 2)

@@ -1,30 +1,19 @@
 """A full training step (forward, gradient, Adam) at 12,544 apertures and batch 50, beside its rivals."""
 
 import argparse
+from dataclasses import replace
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from timing import Peer, report, seconds, side_by_side
+from steps import built, step_timer
+from timing import Peer, report, side_by_side
 
 import optisim
-from optisim.experiments.metasurface import MetasurfaceRecipe
-from optisim.learning.loop import Optimisation, shuffled_batches
 from optisim.learning.objectives import cross_entropy
 from optisim.physics.detection import direct_scores
+from optisim.physics.numerics import matmul
 from optisim.physics.waves import Wave
-
-
-def step_timer(loss, params, tables, data, steps, batch_size=50):
-    """Seconds for one step of the loop that `optisim train` runs."""
-    optimisation = Optimisation(loss, optax.adam(0.1), 10**6)
-    batches = shuffled_batches(data.size, batch_size, 0)[:steps]
-    run = partial(
-        optimisation.run, optimisation.start(params), tables, jax.device_put(data), batches, jax.random.key(0)
-    )
-    return lambda: seconds(run) / len(batches)
 
 
 def folded_tables(recipe):
@@ -39,7 +28,7 @@ def folded_loss(params, tables, batch, step):
     outgoing, kernel = tables
     spectrum = jnp.fft.fft2(outgoing * jnp.exp(1j * params["phase_rad"]).reshape(112, 112), (224, 224)) * kernel
     field = jnp.fft.ifft2(spectrum.reshape(10, 4, 56, 4, 56).sum((1, 3)))[:, :28, :28].reshape(10, -1)
-    intensity = batch.inputs.reshape(-1, 784) @ (field.real**2 + field.imag**2).T
+    intensity = matmul(batch.inputs.reshape(-1, 784), (field.real**2 + field.imag**2).T)
     return cross_entropy(40 * direct_scores(intensity), batch.targets)
 
 
@@ -48,15 +37,15 @@ def main():
     parser.add_argument("--torch-python", help="a Python that has TorchOptics; without it that peer is left out")
     torch_python = parser.parse_args().torch_python
 
-    data = optisim.load_dataset()
-    recipe = MetasurfaceRecipe(optisim.MetasurfaceConfig.preset("paper", logit_scale=40), data.spec)
-    params, tables, batch = recipe.initial_params(), folded_tables(recipe), data.train.take(slice(50))
+    recipe, data = built(optisim.MetasurfaceConfig.preset("paper", logit_scale=40, batch_size=50))
+    problem, tables, batch = recipe.first_problem(data), folded_tables(recipe), data.train.take(slice(50))
+    params = problem.params
     ours = cross_entropy(40 * recipe.scores(params, batch.inputs), batch.targets)[0]
     np.testing.assert_allclose(folded_loss(params, tables, batch, None)[0], ours, rtol=1e-4)
 
     contenders = {
-        "optisim": step_timer(recipe.simulated_loss, params, recipe.tables, data.train, 60),
-        "folded FFT": step_timer(folded_loss, params, tables, data.train, 60),
+        "optisim": step_timer(problem, 60),
+        "folded FFT": step_timer(replace(problem, loss=folded_loss, tables=tables), 60),
     }
     if torch_python:
         peer = Peer(torch_python, "peer_torchoptics.py")

@@ -1,7 +1,9 @@
 """Side-by-side timing. Contenders take turns, so a machine that changes speed slows them all alike."""
 
 import json
+import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -46,9 +48,15 @@ def serve(answers: Mapping[str, Callable[[], object]]) -> None:
         print(json.dumps(answers[line.strip()]()), flush=True)
 
 
+def processor_name() -> str:
+    about = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", about.read_text() if about.exists() else "")
+    return f"{model[1] if model else platform.processor() or platform.machine()}, {os.cpu_count()} cores"
+
+
 def report(**figures: object) -> None:
     import jax
 
     device = jax.devices()[0]
-    hardware = platform.machine() if device.platform == "cpu" else device.device_kind
+    hardware = processor_name() if device.platform == "cpu" else device.device_kind
     print(json.dumps({"hardware": hardware, "jax": jax.__version__, **figures}, indent=2))

@@ -3,20 +3,25 @@
 import argparse
 import dataclasses
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from optisim import devices
 from optisim.console import say
-from optisim.errors import OptisimError, unknown
+from optisim.errors import FAILURES, OptisimError, unknown
 from optisim.experiments import RECIPES
 from optisim.experiments.recipe import Config, Metrics
+from optisim.report.tables import metric_rows
+from optisim.reporting import write_report
 from optisim.reproduce import STUDIES, reproduce
 from optisim.run import load_run
 from optisim.runs.folder import RunFolder
 from optisim.settings import read_toml
 from optisim.spectrum import write_spectrum
+from optisim.sweeps import sweep
 from optisim.tolerances import tolerance
 from optisim.training import default_folder, train
 
@@ -56,11 +61,36 @@ def _settings_given(args: argparse.Namespace, config_type: type[Config]) -> dict
     return {f.name: getattr(args, f.name) for f in dataclasses.fields(config_type) if hasattr(args, f.name)}
 
 
+def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
+
+
+def _add_devices(parser: argparse.ArgumentParser, *, processes: bool = False) -> None:
+    group = parser.add_argument_group("devices")
+    group.add_argument("--devices", type=int, metavar="N", help="compute on N devices; a CPU is divided into N [1]")
+    if processes:
+        help = "join a Slurm or MPI job's other processes, and use all their devices unless --devices says otherwise"
+        group.add_argument("--distributed", action="store_true", help=help)
+        group.add_argument("--coordinator", metavar="HOST:PORT", help="or join them at process 0's address")
+        group.add_argument("--processes", type=int, metavar="N", help="how many processes there are")
+        group.add_argument("--process-id", type=int, metavar="N", help="which this one is, from 0")
+
+
+def _choose_devices(args: argparse.Namespace) -> None:
+    cluster, count = _given(args, "coordinator", "processes", "process_id"), getattr(args, "devices", None)
+    if cluster or getattr(args, "distributed", False):
+        # The library that joins CPUs greets on descriptor 1. Results keep that output, and it gets standard error.
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+        os.dup2(2, 1)
+        devices.join_processes(**cluster)
+        devices.use_devices(count)
+    else:
+        devices.use_devices(1 if count is None else count)
+
+
 def _print_metrics(metrics: Metrics) -> None:
-    for name, value in metrics.items():
-        if name not in ("format_version", "versions") and not isinstance(value, list | dict | None):
-            shown = f"{value:.2%}" if name.endswith("accuracy") else f"{value:.6g}" if type(value) is float else value
-            print(f"{name.replace('_', ' ')}: {shown}")
+    for name, shown in metric_rows(metrics):
+        print(f"{name}: {shown}")
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -73,8 +103,18 @@ def _train(args: argparse.Namespace) -> None:
     run = train(
         config, args.out, hardware=getattr(args, "hardware", None) or None, resume=args.resume, overwrite=args.overwrite
     )
-    _print_metrics(run.metrics)
-    print(f"run folder: {run.path}")
+    if devices.leads():
+        _print_metrics(run.metrics)
+        print(f"run folder: {run.path}")
+
+
+def _sweep(args: argparse.Namespace) -> None:
+    found = sweep(args.file, args.out, **_given(args, "data", "epochs"))
+    if devices.leads():
+        print(f"{found.report()}\n\nsweep folder: {found.path}")
+    if found.failed:
+        share = f"{len(found.failed)} of {len(found.outcomes)} points"
+        raise OptisimError(f"{share} failed, as sweep.csv lists; the first: {found.failed[0].error}")
 
 
 def _evaluate(args: argparse.Namespace) -> None:
@@ -107,13 +147,18 @@ def _tolerance(args: argparse.Namespace) -> None:
     print(found.report())
 
 
+def _report(args: argparse.Namespace) -> None:
+    write_report(args.runs, args.to, data=args.data, tolerances=args.tolerances, overwrite=args.overwrite)
+    print(args.to)
+
+
 def _spectrum(args: argparse.Namespace) -> None:
     write_spectrum(args.bank, args.to, overwrite=args.overwrite)
     say(f"wrote {args.to}")
 
 
 def _reproduce(args: argparse.Namespace) -> None:
-    overrides = {name: getattr(args, name) for name in ("epochs", "seed") if getattr(args, name) is not None}
+    overrides = _given(args, "epochs", "seed")
     print(reproduce(args.name, args.out, data=args.data, only=args.only, overrides=overrides).table())
 
 
@@ -129,6 +174,7 @@ def build_parser() -> Parser:
     def on_run(name: str, action: Callable[[argparse.Namespace], None], help: str) -> argparse.ArgumentParser:
         sub = command(name, action, help)
         sub.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+        _add_devices(sub)
         return sub
 
     systems = command("train", _train, "train a device").add_subparsers(dest="system", required=True, metavar="SYSTEM")
@@ -140,7 +186,15 @@ def build_parser() -> Parser:
         sub.add_argument("--out", type=Path, metavar="RUN", help=f"the run folder [runs/{name}, numbered if taken]")
         sub.add_argument("--resume", action="store_true", help="continue the run, if there is one")
         sub.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+        _add_devices(sub, processes=True)
         _add_settings(sub, recipe.config_type)
+
+    sub = command("sweep", _sweep, "train a grid of settings and seeds; a second call does what is missing")
+    sub.add_argument("file", type=Path, metavar="FILE.toml")
+    sub.add_argument("--out", type=Path, metavar="FOLDER", help="for the runs, the table and plots [runs/sweep-FILE]")
+    sub.add_argument("--data", metavar="SOURCE", help="train every point on this instead of the file's data")
+    sub.add_argument("--epochs", type=int, metavar="N", help="shorten every training, for a first look")
+    _add_devices(sub, processes=True)
 
     sub = on_run("evaluate", _evaluate, "test a run again")
     sub.add_argument("--data", metavar="SOURCE", help="test on this instead of the run's own data")
@@ -175,6 +229,16 @@ def build_parser() -> Parser:
     sub.add_argument("--seed", type=int, default=0, metavar="N", help="seeds the draws [0]")
     sub.add_argument("--out", type=Path, metavar="FOLDER", help="for tolerance.csv and tolerance.png [the run's]")
 
+    sub = command("report", _report, "write one self-contained page on a run, or on several side by side")
+    sub.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders")
+    help = "the .html page, or a .csv of the comparison alone [report.html]"
+    sub.add_argument("--to", "--out", type=Path, default=Path("report.html"), metavar="FILE", help=help)
+    help = "measure the tolerances of runs that have none yet"
+    sub.add_argument("--tolerances", action=argparse.BooleanOptionalAction, default=True, help=help)
+    sub.add_argument("--data", metavar="SOURCE", help="measure them on this instead of each run's own data")
+    sub.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
+    _add_devices(sub)
+
     sub = command("spectrum", _spectrum, "compute a ring bank's through and drop power")
     sub.add_argument("bank", type=Path, metavar="BANK.toml")
     sub.add_argument("--to", type=Path, required=True, metavar="FILE.csv|FILE.png")
@@ -187,14 +251,16 @@ def build_parser() -> Parser:
     sub.add_argument("--out", type=Path, metavar="FOLDER", help="for runs and plots [runs/reproduce-NAME]")
     sub.add_argument("--epochs", type=int, metavar="N", help="shorten every training, for a first look")
     sub.add_argument("--seed", type=int, metavar="N", help="seed every training with this")
+    _add_devices(sub)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = build_parser().parse_args(argv)
+        _choose_devices(args)
         args.action(args)
-    except (OptisimError, OSError, MemoryError) as error:
+    except FAILURES as error:
         print("error:", *str(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:

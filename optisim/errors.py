@@ -4,11 +4,16 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import jax
 import psutil
 
 
 class OptisimError(ValueError):
     """Bad input or a failed run. The message names the cause; the command line prints it alone."""
+
+
+# What ends a run without being a fault in optisim. JAX raises for a full device, or a process that has gone.
+FAILURES = (OptisimError, OSError, MemoryError, jax.errors.JaxRuntimeError)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> OptisimError:

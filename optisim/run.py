@@ -7,11 +7,12 @@ from pathlib import Path
 import jax
 import numpy as np
 from jaxtyping import PyTree
+from PIL import Image
 
 from optisim.data import Split
 from optisim.data.dataset import Provenance, checked_images
 from optisim.data.images import fit_images, full_scale, read_image
-from optisim.errors import OptisimError
+from optisim.errors import OptisimError, reading, unknown
 from optisim.experiments import recipe_for
 from optisim.experiments.recipe import Config, Metrics, Recipe
 from optisim.hardware import Hardware
@@ -30,6 +31,20 @@ class Run:
     def config(self) -> Config:
         return self.recipe.config
 
+    @property
+    def pictures(self) -> list[str]:
+        """The names of the pictures that training drew. Links are left out, since they could lead anywhere."""
+        paths = (self.path / Path(str(name)).name for name in RunFolder(self.path).manifest().get("figures", []))
+        return [path.stem for path in paths if path.suffix == ".png" and path.is_file() and not path.is_symlink()]
+
+    def picture(self, name: str) -> Image.Image:
+        """One of `pictures`, which a notebook shows."""
+        if name not in self.pictures:
+            raise unknown("picture", name, self.pictures)
+        path = self.path / f"{name}.png"
+        with reading(path), Image.open(path, formats=["PNG"]) as image:
+            return image.copy()
+
     def test_split(self, data: str | Path | None = None) -> Split:
         fingerprint = RunFolder(self.path).manifest()["data_sha256"]
         return self.recipe.load_test_split(data or self.config.data, Provenance(self.config.data, fingerprint))
@@ -39,7 +54,8 @@ class Run:
         test = self.test_split(data)
         measured = self.recipe.evaluate(self.params, test, self.recipe.scores(self.params, test.inputs))
         stale = dict.fromkeys(self.metrics.keys() & self.recipe.measured_once) if data else {}
-        return self.metrics | stale | {"test_size": test.size} | measured
+        kept = {name: value for name, value in measured.items() if name in self.metrics or name.startswith("test_")}
+        return self.metrics | stale | {"test_size": test.size} | kept
 
     def scores(self, images: Iterable[str | Path] | np.ndarray) -> np.ndarray:
         """The device's output for image files or a stack of images, resized and made grey as it needs."""

@@ -1,5 +1,6 @@
 """A trained device's accuracy against each of its imperfections."""
 
+import csv
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,8 @@ from matplotlib.figure import Figure
 
 from optisim.console import progress_bar
 from optisim.data import Split
-from optisim.errors import OptisimError, unknown
+from optisim.devices import spread
+from optisim.errors import OptisimError, reading, unknown
 from optisim.experiments.recipe import Metrics, Recipe
 from optisim.report import figures
 from optisim.report.tables import markdown_table
@@ -49,19 +51,22 @@ class Tolerances:
     sweeps: dict[str, Sweep]
     light_budget: Metrics  # at the fewest photons that cost under one point, for systems that count photons
 
+    def limits(self) -> tuple[Sequence[str], list[Sequence[str]]]:
+        """A table's header and rows."""
+        return ("imperfection", "accuracy without it", "worst that costs under one point"), [
+            (name, f"{sweep.without:.2%}", "none of those tried" if sweep.limit is None else f"{sweep.limit:g}")
+            for name, sweep in self.sweeps.items()
+        ]
+
     def report(self) -> str:
         rows = [
             (name, f"{point.value:g}", f"{point.mean:.2%}", f"{point.low:.2%} to {point.high:.2%}")
             for name, sweep in self.sweeps.items()
             for point in sweep.points
         ]
-        limits = [
-            (name, f"{sweep.without:.2%}", "none of those tried" if sweep.limit is None else f"{sweep.limit:g}")
-            for name, sweep in self.sweeps.items()
-        ]
         parts = [
             markdown_table(("imperfection", "value", "mean accuracy", "90% of draws"), rows),
-            markdown_table(("imperfection", "accuracy without it", "worst that costs under one point"), limits),
+            markdown_table(*self.limits()),
         ]
         if self.light_budget:
             budget = ", ".join(f"{name.replace('_', ' ')} {value:.3g}" for name, value in self.light_budget.items())
@@ -72,7 +77,9 @@ class Tolerances:
         figure, axes = figures.panels(len(self.sweeps), 3)
         for ax, (name, sweep) in zip(axes, self.sweeps.items(), strict=True):
             value, mean, low, high = np.array(sweep.points).T
-            figures.draw_curves(ax, {name: (value, mean)}, xlabel=name, ylabel="test accuracy", xscale="log")
+            figures.draw_curves(
+                ax, {name: (value, mean)}, xlabel=figures.plain(name), ylabel="test accuracy", xscale="log"
+            )
             ax.fill_between(value, low, high, alpha=0.25)
             ax.set_xticks(value, [f"{size:.3g}" for size in value], fontsize=8)
             ax.minorticks_off()
@@ -85,6 +92,15 @@ class Tolerances:
         names = "imperfection", "value", "mean_accuracy", "low_accuracy", "high_accuracy", "accuracy_without"
         write_csv(Path(folder, "tolerance.csv"), dict(zip(names, zip(*rows, strict=True), strict=True)))
         figures.save(self.figure(), Path(folder, "tolerance.png"))
+
+    @classmethod
+    def load(cls, folder: str | Path) -> "Tolerances":
+        """The sweeps that `save` wrote."""
+        path, sweeps = Path(folder, "tolerance.csv"), dict[str, Sweep]()
+        with reading(path):
+            for name, *point, without in list(csv.reader(path.read_text(encoding="utf-8-sig").splitlines()))[1:]:
+                sweeps.setdefault(name, Sweep(float(without), [])).points.append(Point(*map(float, point)))
+        return cls(sweeps, {})
 
 
 def drawn_accuracies(recipe: Recipe, name: str | None = None) -> Callable[..., Array]:
@@ -106,7 +122,7 @@ def drawn_accuracies(recipe: Recipe, name: str | None = None) -> Callable[..., A
 
         return jax.lax.map(one_draw, keys, batch_size=DRAWS_AT_ONCE if len(keys) % DRAWS_AT_ONCE == 0 else None)
 
-    return jax.jit(accuracies)
+    return spread(accuracies)
 
 
 def tolerance(
@@ -120,7 +136,7 @@ def tolerance(
 ) -> Tolerances:
     """Sweep each imperfection in turn in the simulator, with the others as the run has them."""
     recipe, faults = run.recipe, run.recipe.imperfections()
-    if getattr(run.config, "hardware", ""):
+    if run.config.hardware_name:
         raise OptisimError("this run was trained on hardware, whose own faults the simulator does not have")
     if draws < 1 or images < 1 or seed < 0:
         raise OptisimError("draws and images must be positive, and the seed not negative")

@@ -10,6 +10,7 @@ settings.register_profile(
     "optisim", derandomize=True, database=None, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("optisim")
+jax.config.update("jax_num_cpu_devices", 4)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,6 +18,12 @@ def compile_once(tmp_path_factory):
     """Many tests build the same small programs, and compiling is most of their time."""
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture(autouse=True)
+def one_device():
+    yield
+    optisim.use_devices(1)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -59,13 +59,10 @@ class BenchRecipe(Recipe[B]):
     def test_key(self) -> PRNGKeyArray:
         return jax.random.fold_in(jax.random.key(self.config.seed), 2**31)
 
-    @cached_property
-    def _perturbed(self) -> Any:
-        return jax.jit(partial(self.perturbed, errors=self.errors))
-
     def simulated_scores(self, params: PyTree, images: np.ndarray) -> np.ndarray:
         """With the imperfections that the settings switch on, in one draw that training never met."""
-        return in_batches(partial(self._perturbed, params, self.tables, key=self.test_key), images, self.images_at_once)
+        scores = self.program("scores", partial(self.perturbed, errors=self.errors))
+        return in_batches(partial(scores, params, self.tables, key=self.test_key), images, self.images_at_once)
 
     @abstractmethod
     def scores_through(self, device: Device, params: PyTree, images: np.ndarray) -> np.ndarray: ...

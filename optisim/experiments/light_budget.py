@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 from jaxtyping import Array, PRNGKeyArray
 
 from optisim.errors import OptisimError
 from optisim.experiments.recipe import Config, Imperfection, Metrics
-from optisim.physics.numerics import is_on, safe_ratio, salted
+from optisim.physics.numerics import is_on, safe_ratio
 from optisim.physics.photodetector import detect, photon_energy_pj
 from optisim.settings import setting
 
@@ -40,7 +41,7 @@ class LightBudget(Config):
             return light
         total = light.sum(axis=tuple(range(1, light.ndim)), keepdims=True)
         sensor = {name: getattr(self, name) for name in ("read_noise_e", "dark_e", "full_well_e", "adc_bits")}
-        electrons = detect(salted(key, light), photons * safe_ratio(light, total), **sensor)
+        electrons = detect(jax.random.fold_in(key, 1), photons * safe_ratio(light, total), **sensor)
         return electrons / photons * total
 
     def budget_metrics(self, throughput: float, wavelength_um: float, photons: float, passes: int = 1) -> Metrics:

@@ -12,15 +12,15 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from matplotlib.figure import Figure
 
 from optisim.data import Dataset, DataSpec, Split
-from optisim.errors import OptisimError, require_memory
+from optisim.errors import OptisimError
 from optisim.experiments.bench import BenchConfig, OneLayerRecipe
-from optisim.experiments.recipe import Errors, Imperfection, Metrics, accuracy
+from optisim.experiments.recipe import Errors, Imperfection, Inventory, Metrics, accuracy
 from optisim.export import long_table
 from optisim.hardware.percolation_rig import PercolationRig
 from optisim.hardware.protocol import Shapes
 from optisim.layers.device import Device
 from optisim.layers.percolation import Faults, PercolationClassifier, lit_probability
-from optisim.learning.loop import Step, fit
+from optisim.learning.loop import Problem, Step
 from optisim.learning.objectives import cross_entropy, in_batches
 from optisim.learning.surrogates.percolation import PercolationSurrogate
 from optisim.physics.bitstreams import word_count
@@ -54,7 +54,15 @@ class PercolationConfig(BenchConfig):
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "quick": {"epochs": 4, "batch_size": 50, "learning_rate": 0.05},
-        "bench": {"voters": 8, "epochs": 6, "batch_size": 100, "learning_rate": 0.04, "logit_scale": 30.0},
+        "bench": {
+            "voters": 8,
+            "epochs": 6,
+            "batch_size": 100,
+            "learning_rate": 0.04,
+            "logit_scale": 30.0,
+            "settings_per_epoch": 32,
+            "surrogate_steps": 240,
+        },
         "one-layer": {"epochs": 2, "batch_size": 100, "learning_rate": 0.04},
         "best": {"hidden": (256,), "epochs": 4, "batch_size": 100, "learning_rate": 0.04},
     }
@@ -76,7 +84,7 @@ class PercolationRecipe(OneLayerRecipe[PercolationConfig]):
         self.neurons = sum(config.hidden) + classes * config.voters
         self.cells = self.neurons * grid[0] * grid[1]
         wiring = self.neurons * max([math.prod(spec.image_shape), *config.hidden])
-        require_memory(
+        self.require_memory(
             32.0 * (self.cells * max(config.batch_size, word_count(config.bits)) + wiring),
             "this network",
             "use fewer neurons or bits",
@@ -84,7 +92,6 @@ class PercolationRecipe(OneLayerRecipe[PercolationConfig]):
         self.model = PercolationClassifier(classes, config.voters, config.hidden, grid, config.connectivity)
         self.logit_scale, self.images_at_once = config.logit_scale, self._images_at_once(config.bits)
         self.shapes = Shapes(spec.image_shape[:2], (self.neurons, *grid), (self.neurons,))
-        self._streamed = jax.jit(partial(self.perturbed, errors=self.errors), static_argnames="bits")
 
     def _images_at_once(self, bits: int) -> int:
         return max(1, WORDS_AT_ONCE // (self.cells * (bits if self.config.contrast else word_count(bits))))
@@ -105,7 +112,8 @@ class PercolationRecipe(OneLayerRecipe[PercolationConfig]):
 
     def simulated_scores(self, params: PyTree, images: np.ndarray, bits: int = 0) -> np.ndarray:
         bits, key = bits or self.config.bits, jax.random.key(self.config.seed)
-        return in_batches(partial(self._streamed, params, None, key=key, bits=bits), images, self._images_at_once(bits))
+        streamed = self.program(f"{bits} bits", partial(self.perturbed, errors=self.errors, bits=bits))
+        return in_batches(partial(streamed, params, None, key=key), images, self._images_at_once(bits))
 
     @cached_property
     def initial(self) -> PyTree:
@@ -121,6 +129,10 @@ class PercolationRecipe(OneLayerRecipe[PercolationConfig]):
         if self.hardware is not None:
             learnt, metrics = self.learn_on_hardware(data, checkpoints)
             return variables | learnt, counts | metrics
+        return variables | {"params": self.first_problem(data).solve(checkpoints)}, counts
+
+    def first_problem(self, data: Dataset) -> Problem:
+        config, variables = self.config, self.initial
 
         def loss(params: PyTree, wiring: PyTree, batch: Split, step: Step) -> tuple[Array, Array]:
             options: dict[str, Any] = {"streams": False, "faults": Faults(config.stuck_fraction, config.contrast)}
@@ -135,10 +147,12 @@ class PercolationRecipe(OneLayerRecipe[PercolationConfig]):
             )
             return {"accuracy": accuracy(scores, data.validation.targets)}
 
-        options: dict[str, Any] = {"tables": variables["wiring"], "project": self.project, "checkpoints": checkpoints}
-        return variables | {
-            "params": fit(loss, variables["params"], data.train, config, validate=validate, **options)
-        }, counts
+        # The devices share the trials instead of the batch: a sum in another order would soon flip random bits.
+        options: dict[str, Any] = {"project": self.project, "split_batch": False}
+        return Problem(loss, variables["params"], data.train, config, validate, variables["wiring"], **options)
+
+    def inventory(self, params: PyTree) -> Inventory:
+        return Inventory(self.cells, {"grid": self.neurons, "cell": self.cells})
 
     def start_on_hardware(self, data: Dataset, checkpoints: Checkpoints) -> PyTree:
         return {"params": self.initial["params"]}

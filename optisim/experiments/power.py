@@ -21,15 +21,18 @@ class PowerTable(Settings):
     modulator_mw: float = setting(20.0, "power of a modulator, one to an input (illustrative)", at_least=0)
     dac_mw: float = setting(25.0, "power of a modulator's converter (illustrative)", at_least=0)
     adc_mw: float = setting(75.0, "power of a neuron's converter (illustrative)", at_least=0)
+    symbol_rate_ghz: float = setting(10.0, "inputs that a layer takes in a nanosecond (illustrative)", above=0)
 
     def power_terms_mw(self, counts: Mapping[str, int]) -> dict[str, float]:
         return {name: round(count * getattr(self, f"{name}_mw"), 6) for name, count in counts.items()}
 
-    def power_metrics(self, counts: Mapping[str, int]) -> dict:
+    def power_metrics(self, counts: Mapping[str, int], symbols: int) -> dict:
+        """Layers work at the same time, so an inference takes as many `symbols` as the busiest one needs."""
         terms = self.power_terms_mw(counts)
         return {
             "power_mw": round(sum(terms[name] for name in PAPER_TERMS), 6),
             "total_power_mw": round(sum(terms.values()), 6),
+            "energy_pj": round(sum(terms.values()) * symbols / self.symbol_rate_ghz, 6),
             "power_terms_mw": terms,
             "devices": dict(counts),
         }

@@ -2,11 +2,12 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
+import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 from matplotlib.figure import Figure
@@ -14,10 +15,11 @@ from matplotlib.figure import Figure
 from optisim.data import Dataset, DataSpec, Split, load_dataset
 from optisim.data.dataset import Provenance
 from optisim.data.sources import SAMPLE, absolute_source, load_test_split
-from optisim.errors import OptisimError, unknown
+from optisim.devices import spread
+from optisim.errors import OptisimError, require_memory, unknown
 from optisim.export import Writer
 from optisim.hardware import Hardware
-from optisim.learning.loop import Training
+from optisim.learning.loop import Problem, Training
 from optisim.report.figures import confusion_matrix
 from optisim.runs.checkpoint import Checkpoints
 from optisim.settings import setting
@@ -49,6 +51,11 @@ class Config(Training):
             raise OptisimError(f"these settings are for the system '{system}', not '{cls.system}'")
         return cls.from_dict({**cls.presets[name], **changes})
 
+    @property
+    def hardware_name(self) -> str:
+        """Empty for the simulator alone, and for systems that have no hardware."""
+        return getattr(self, "hardware", "")
+
     def check_effects(self) -> None:
         """Raise for settings that would be ignored. Only new runs are asked, so stored ones outlive the defaults."""
 
@@ -72,6 +79,11 @@ class Imperfection(NamedTuple):
     replan: bool = False  # whether it changes tables or shapes, and so cannot be traced
 
 
+class Inventory(NamedTuple):
+    parameters: int  # the numbers that were trained
+    devices: Mapping[str, int]  # the things to build, by kind
+
+
 # The size of each imperfection, by its setting's name. One of them may be a traced array.
 Errors = Mapping[str, Any]
 
@@ -83,11 +95,23 @@ class Recipe(ABC, Generic[C]):
 
     config_type: ClassVar[type[Config]]
     images_at_once = 1000
+    training_bytes = 0.0
     # Test figures that only training can measure. They say nothing about other data.
     measured_once: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: C, spec: DataSpec) -> None:
         self.config, self.spec = config, spec
+        self.programs: dict[str, Callable] = {}  # a sweep shares these between points that differ in traced settings
+
+    def program(self, name: str, function: Callable) -> Callable:
+        """The function, compiled once for the devices in use."""
+        if name not in self.programs:
+            self.programs[name] = spread(function)
+        return self.programs[name]
+
+    def require_memory(self, training_bytes: float, what: str, remedy: str) -> None:
+        self.training_bytes = training_bytes
+        require_memory(training_bytes, what, remedy)
 
     @classmethod
     def load_data(cls, config: C) -> Dataset:
@@ -107,6 +131,15 @@ class Recipe(ABC, Generic[C]):
     def connect(self, hardware: Hardware | str | None) -> None:
         if hardware is not None:
             raise OptisimError(f"the {self.config.system} system does not run on hardware")
+
+    def first_problem(self, data: Dataset) -> Problem | None:
+        """What `train` solves first in the simulator. A sweep can solve it for several points at once."""
+        return None
+
+    @classmethod
+    def traced_settings(cls, config: C) -> tuple[str, ...]:
+        """The settings that change only arrays, and neither that problem's functions nor the programs."""
+        return "seed", "learning_rate"
 
     @abstractmethod
     def train(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
@@ -152,9 +185,20 @@ class Recipe(ABC, Generic[C]):
     def errors(self) -> Errors:
         return {name: getattr(self.config, name) for name in self.imperfections()}
 
-    def light_budget(self, params: PyTree, images: np.ndarray, photons: float) -> Metrics:
-        """The throughput, and what the source must emit for so many detected photons, if the system counts them."""
+    def throughput(self, params: PyTree, images: np.ndarray) -> float | None:
+        """The share of the emitted light that reaches the detectors, if the system counts photons."""
+        return None
+
+    def light_needed(self, throughput: float, photons: float) -> Metrics:
+        """The throughput, and what the source must emit for so many detected photons in each exposure."""
         return {}
+
+    def light_budget(self, params: PyTree, images: np.ndarray, photons: float) -> Metrics:
+        throughput = self.throughput(params, images)
+        return {} if throughput is None else self.light_needed(throughput, photons)
+
+    def inventory(self, params: PyTree) -> Inventory:
+        return Inventory(count_values(params), {})
 
     def share_right(self, scores: Array, targets: Array) -> Array:
         return (scores.argmax(axis=1) == targets).mean()
@@ -172,6 +216,10 @@ class Recipe(ABC, Generic[C]):
 
     def validate(self, params: PyTree, split: Split) -> dict[str, float]:
         return {"accuracy": accuracy(self.scores(params, split.inputs), split.targets)}
+
+
+def count_values(arrays: PyTree) -> int:
+    return sum(map(np.size, jax.tree.leaves(arrays)))
 
 
 def accuracy(scores: np.ndarray, labels: np.ndarray) -> float:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from optisim.physics.numerics import matmul
+from optisim.physics.sharding import split
 
 # (a batch of inputs, one setting of the controls) -> a batch of frames
 Device = Callable[[Any, Any], Any]
@@ -29,7 +30,8 @@ class LinearDevice:
 
     def __call__(self, inputs: Array, controls: Array) -> Array:
         def shine(colour: int, images: Array, controls: Array) -> Array:
-            return matmul(images.reshape(len(images), -1), self.transfer(controls)).reshape(images.shape)
+            # Split by source, as the matrix is, so that no device needs all of the matrix.
+            return matmul(split(images.reshape(len(images), -1), 1), self.transfer(controls)).reshape(images.shape)
 
         return each_colour(shine, self.colours, inputs, controls)
 

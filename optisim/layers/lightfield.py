@@ -12,6 +12,7 @@ from optisim.physics.lightfield import x_activation
 from optisim.physics.numerics import safe_ratio, straight_through
 
 BOUNDED = ("controls", "input_gain", "output_gain")
+OPEN, NEARLY_DARK = 0.9, 0.05  # short of the ends, where a cell has no gradient
 HARD_BELOW = 0.2  # the softness below which the layout is one-hot, and only its gradient soft
 
 
@@ -40,13 +41,16 @@ class LightFieldNetwork(nn.Module):
     layers: int = 1
     classes: int = 0
     start_spread: float = 0.2
+    start_open: float = 0.0
 
     def setup(self) -> None:
-        def mid_range(key: Array, shape: tuple[int, ...]) -> Array:
+        def start(key: Array, shape: tuple[int, ...]) -> Array:
+            if self.start_open:
+                return jnp.where(jax.random.uniform(key, shape) < self.start_open, OPEN, NEARLY_DARK)
             return jax.random.uniform(key, shape, minval=0.5 - self.start_spread, maxval=0.5 + self.start_spread)
 
         gain = nn.initializers.constant(0.8, float)
-        self.controls = self.param("controls", mid_range, (self.layers, *self.control_shape))
+        self.controls = self.param("controls", start, (self.layers, *self.control_shape))
         self.input_gain = self.param("input_gain", gain, (self.layers, *self.frame_shape))
         self.output_gain = self.param("output_gain", gain, (self.layers, *self.frame_shape))
         self.relays = [Relay() for _ in range(self.layers - 1)]

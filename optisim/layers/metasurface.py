@@ -3,10 +3,13 @@
 from collections.abc import Callable
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Complex, Float
+from jax.tree_util import GetAttrKey
+from jaxtyping import Array, Complex, Float, PyTree
 
 from optisim.physics.diffraction import Geometry, light_from, transfer_field
+from optisim.physics.sharding import device_count, in_parts
 from optisim.physics.stack import Stack, moved, stack_field
 
 
@@ -37,11 +40,10 @@ class Metasurface(nn.Module):
         """`as_made` turns the trained phases into those that the light meets."""
         random = nn.initializers.uniform(2 * jnp.pi, float)
         if isinstance(geometry, Geometry):
-            return transfer_field(
-                geometry, as_made(self.param("phase_rad", random, (self.surfaces, geometry.apertures)))
-            )
+            phase = as_made(self.param("phase_rad", random, (self.surfaces, geometry.apertures)))
+            return _on_devices(transfer_field, geometry, phase)
 
-        points, apertures = geometry.outgoing.shape
+        _, apertures, _, points = map(len, geometry.points)
         shape = (self.surfaces, self.layers, apertures)
         phase = as_made(self.param("phase_rad", random, shape if self.layers > 1 else shape[::2]))
         aperture_um = detector_um = None
@@ -52,4 +54,27 @@ class Metasurface(nn.Module):
             detector_um = jnp.repeat(move_um, points_per_detector, axis=0)
         if self.train_apertures or self.train_detectors:
             geometry = moved(geometry, aperture_um, detector_um)
-        return stack_field(geometry, phase.reshape(shape))
+        return _on_devices(stack_field, geometry, phase.reshape(shape))
+
+
+def detector_axes(geometry: Geometry | Stack, surfaces: int, devices: int) -> PyTree:
+    """For each of a geometry's tables, the axis to split between devices, or None.
+
+    The devices share the detectors, unless sharing the surfaces would leave fewer of them idle.
+    """
+    axes = jax.tree.map_with_path(lambda path, _: -2 if GetAttrKey("outgoing") in path else None, geometry)
+    detectors = _detectors(geometry)
+    by_surface = -surfaces % devices / surfaces < -detectors % devices / detectors
+    return jax.tree.map(lambda _: None, geometry) if by_surface else axes
+
+
+def _detectors(geometry: Geometry | Stack) -> int:
+    outgoing = geometry.aperture_sum.outgoing if isinstance(geometry, Geometry) else geometry.outgoing
+    return jax.tree.leaves(outgoing)[0].shape[-2]
+
+
+def _on_devices(field: Callable, geometry: Geometry | Stack, phase: Array) -> Array:
+    axes = detector_axes(geometry, len(phase), device_count())
+    if jax.tree.leaves(axes):
+        return in_parts(field, (geometry, phase), (axes, None), 2)[..., : _detectors(geometry)]
+    return in_parts(field, (geometry, phase), (axes, 0), 0)[: len(phase)]

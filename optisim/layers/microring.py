@@ -1,9 +1,7 @@
 """Flax layers that run on ring banks, and putting a trained model's layers onto them."""
 
-import warnings
 import zlib
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -14,6 +12,7 @@ from jaxtyping import Array, PyTree
 
 from optisim.errors import OptisimError
 from optisim.layers.convolution import convolve
+from optisim.layers.counted_warning import warn_if_any
 from optisim.layers.ring_chip import Programmed, RingChip
 
 # The attribute through which each Flax layer lets its product be replaced, and the product.
@@ -28,9 +27,8 @@ def layer_number(path: tuple[str, ...]) -> int:
     return zlib.crc32("/".join(path).encode()) >> 1
 
 
-def warn_unreached(name: str, count: Array) -> None:
-    if count > 0:
-        warnings.warn(f"{name}: calibration did not reach {count} weights", RuntimeWarning, stacklevel=1)
+def warn_unreached(name: str, programmed: Programmed) -> None:
+    warn_if_any(programmed.unreached, name, "calibration did not reach {} weights")
 
 
 def _use_banks(layer: Any, chip: RingChip) -> None:
@@ -40,7 +38,7 @@ def _use_banks(layer: Any, chip: RingChip) -> None:
         weights, programmed = chip.realise(kernel.astype(float), layer_number(layer.path))
         weights = weights.astype(inputs.dtype)
         if chip.programming == "joint" and not layer.is_initializing():
-            jax.debug.callback(partial(warn_unreached, "/".join(layer.path) or "layer"), programmed.unreached)
+            warn_unreached("/".join(layer.path) or "layer", programmed)
         options["precision"] = jax.lax.Precision.HIGHEST
         positive = jnp.where(inputs >= 0, inputs, 0)
         result = product(positive, weights, *geometry, **options)

@@ -5,7 +5,6 @@ activation is shifted by c. The user's model still supplies the activations, poo
 its layers' calls are replaced, and its own parameters are not needed.
 """
 
-import warnings
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from optisim.layers.convolution import convolve, padded
+from optisim.layers.counted_warning import warn_if_any
 from optisim.physics.numerics import matmul, salted, straight_through
 
 LINEAR_LAYERS = (nn.Dense, nn.Conv, nn.SimpleCell)
@@ -75,11 +75,6 @@ def detector_reading(layer: Any, weights: Mapping[str, Array], x: Array) -> Arra
     return matmul(x, weights["direct"]) + matmul(weights["ceiling"] - x, weights["inverted"]) + weights["bias"]
 
 
-def _warn_clipped(name: str, count: Array) -> None:
-    if count > 0:
-        warnings.warn(f"{name}: {count} inputs lay outside 0 to α and were clipped", RuntimeWarning, stacklevel=1)
-
-
 @dataclass(frozen=True, eq=False)
 class NonNegativeNetwork:
     """Its parameters hold, for each layer, `direct` (W⁺), `inverted` (W⁻), `bias`, `ceiling` (α) and `shift` (c)."""
@@ -93,12 +88,14 @@ class NonNegativeNetwork:
         inputs: Any,
         *,
         noise: Mapping[str, Any] | None = None,
+        detect: Callable[[PRNGKeyArray, Array], Array] | None = None,
         key: PRNGKeyArray | None = None,
         watch: Watcher | None = None,
         warn: bool = True,
     ) -> Any:
         """The model's outputs, with the last shift taken off. `noise` gives each layer's detectors a spread.
 
+        `detect` turns a layer's light into readings before that.
         A modulator cannot pass less than 0 or more than α, so such inputs are clipped, with a warning that counts them.
         """
 
@@ -106,13 +103,15 @@ class NonNegativeNetwork:
             weights = params[name]
             light = jnp.clip(x, 0, weights["ceiling"])
             if warn:
-                count = jnp.count_nonzero(light != x)
-                jax.lax.cond(count > 0, lambda: jax.debug.callback(partial(_warn_clipped, name), count), lambda: None)
+                warn_if_any(jnp.count_nonzero(light != x), name, "{} inputs lay outside 0 to α and were clipped")
             reading = detector_reading(layer, weights, light)
-            if noise is not None:
+            if noise is not None or detect:
                 assert key is not None, "noise needs a key"
-                own = salted(jax.random.fold_in(key, zlib.crc32(name.encode())), reading)
-                reading += noise[name] * jax.random.normal(own, reading.shape)
+                # Only its readings tell a recurrent layer's time steps apart.
+                salt = reading if isinstance(layer, nn.SimpleCell) else inputs
+                own = salted(jax.random.fold_in(key, zlib.crc32(name.encode())), salt)
+                reading = detect(own, reading) if detect else reading
+                reading += 0 if noise is None else noise[name] * jax.random.normal(own, reading.shape)
             if watch:
                 jax.debug.callback(partial(watch, name), x, reading)
             return reading - weights["shift"]

@@ -1,15 +1,13 @@
 """A non-negative network's weights as optics give them, and the signed hardware to compare with."""
 
 from collections.abc import Callable
-from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from optisim.layers.microring import layer_number, warn_unreached
 from optisim.layers.nonnegative import signed_bias, two_rail_layer
-from optisim.layers.ring_chip import Programmed, RingChip
+from optisim.layers.ring_chip import RingChip
 from optisim.physics.numerics import rounded
 
 # A drop port cannot go dark, since the neighbouring rings drop some of every channel.
@@ -44,7 +42,8 @@ def on_drop_ports(params: PyTree, chip: RingChip) -> PyTree:
     def transmit(name: str, wanted: Array) -> Array:
         target = chip.to_banks(chip.weight_range * wanted, fill=DROP_FLOOR)
         programmed = chip.program(target, chip.scatter_rad(len(target), layer_number((name,))), balanced=False)
-        return chip.from_banks(_reached(name, programmed), wanted.shape) / chip.weight_range
+        warn_unreached(name, programmed)
+        return chip.from_banks(programmed.weights, wanted.shape) / chip.weight_range
 
     return _on_both_rails(params, DROP_FLOOR / chip.weight_range, transmit)
 
@@ -54,13 +53,8 @@ def on_balanced_banks(params: PyTree, chip: RingChip) -> PyTree:
     realised = {}
     for name, layer in params.items():
         kernel, programmed = chip.realise(layer["direct"] - layer["inverted"], layer_number((name,)))
-        _reached(name, programmed)
+        warn_unreached(name, programmed)
         realised[name] = two_rail_layer(
             jnp.maximum(kernel, 0), jnp.maximum(-kernel, 0), signed_bias(layer), layer["ceiling"]
         )
     return realised
-
-
-def _reached(name: str, programmed: Programmed) -> Array:
-    jax.debug.callback(partial(warn_unreached, name), programmed.unreached)
-    return programmed.weights

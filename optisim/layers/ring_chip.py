@@ -64,6 +64,7 @@ class RingChip(Settings):
     scale_weights: bool = setting(True, "scale each bank to the full range before rounding its weights")
 
     def check(self) -> None:
+        super().check()
         if self.rings > 1 and self.rings * self.channel_spacing > self.finesse:
             raise OptisimError(
                 f"{self.rings} channels {self.channel_spacing:g} linewidths apart alias across the free spectral "

@@ -15,6 +15,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from optisim import devices
 from optisim.console import progress_bar
 from optisim.data import Dataset, Split
 from optisim.hardware.camera import Camera, Capture
@@ -182,7 +183,8 @@ class FunctionalLearner:
     def _fitted(self, z: PyTree, tables: PyTree, recent: list[Capture], floor: Array) -> Fitted:
         residual = np.stack([self.predict(z, tables, c.inputs, c.controls) - c.frames for c in recent])
         level = np.mean([np.abs(capture.frames).mean() for capture in recent])
-        return Fitted(z, tables, jnp.asarray(1.25 * np.abs(residual).mean() / np.sqrt(level), float), floor)
+        noise = self.surrogate.caution * np.abs(residual).mean() / np.sqrt(level)
+        return Fitted(z, tables, jnp.asarray(noise, float), floor)
 
     def train(
         self, params: PyTree, nominal: Device | None, data: Dataset, checkpoints: Checkpoints
@@ -218,7 +220,7 @@ class FunctionalLearner:
             for epoch in range(WARM_UP_EPOCHS):
                 z_state, _ = self._fit_surrogate(z_state, tables, replay, epoch)
         fitted = self._fitted(z_state.params, tables, replay[-len(layers) :], floor)
-        examples = jax.device_put(data.train)
+        examples = devices.placed(data.train)
 
         with progress_bar("functional", self.p_steps.total_steps, len(history) * training.control_steps) as advance:
             for epoch in range(WARM_UP_EPOCHS + len(history), WARM_UP_EPOCHS + training.epochs):
@@ -231,8 +233,7 @@ class FunctionalLearner:
                     data.train.size, training.batch_size, training.control_steps, training.seed, epoch
                 )
                 p_state, loss, accuracy = self.p_steps.run(p_state, fitted, examples, batches, key, advance)
-                if training.schedule == "halving" and history and accuracy < history[-1]["train_accuracy"]:
-                    p_state = p_state._replace(rate_scale=p_state.rate_scale / 2)
+                p_state = p_state.scheduled(training, history, accuracy)
                 entry = {"loss": loss, "train_accuracy": accuracy, "fit_error": error}
                 device = camera.device(f"validation-{epoch:03d}")
                 entry |= validate_on(device, self.network, p_state.params, data.validation, training.validation_frames)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -12,8 +12,10 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from optisim import devices
 from optisim.console import progress_bar, say
 from optisim.errors import OptisimError
+from optisim.physics.sharding import split
 from optisim.runs.checkpoint import Checkpoints, History
 from optisim.settings import Settings, setting
 
@@ -49,6 +51,11 @@ class State(NamedTuple):
     step: Int[Array, ""]
     rate_scale: Float[Array, ""]
 
+    def scheduled(self, training: Training, history: History, accuracy: float) -> "State":
+        """The state for the next epoch, after one of this training accuracy."""
+        worse = training.schedule == "halving" and history and accuracy < history[-1]["train_accuracy"]
+        return self._replace(rate_scale=self.rate_scale / 2) if worse else self
+
 
 @dataclass(frozen=True)
 class Optimisation:
@@ -59,6 +66,7 @@ class Optimisation:
     total_steps: int
     cosine: bool = True
     project: Callable[[PyTree], PyTree] = lambda params: params
+    split_batch: bool = True  # between the devices
 
     def start(self, params: PyTree) -> State:
         return State(params, self.optimiser.init(params), jnp.zeros((), jnp.int32), jnp.ones((), jnp.float32))
@@ -72,41 +80,49 @@ class Optimisation:
         params = self.project(optax.apply_updates(state.params, optax.tree.scale(scale, updates)))
         return State(params, optimiser, state.step + 1, state.rate_scale), jnp.array(measures, jnp.float32)
 
-    @partial(jax.jit, static_argnums=0)
-    def _steps(
-        self, carry: tuple[State, Array], tables: PyTree, data: Any, batches: Array, key: Array, start: int, stop: int
-    ) -> tuple[State, Array]:
-        def body(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
-            state, measures = self.step(carry[0], tables, jax.tree.map(lambda a: a[batches[i]], data), key)
-            return state, carry[1] + measures
+    @cached_property
+    def steps(self) -> Callable[..., tuple[State, Array]]:
+        """The compiled loop over some rows of `batches`. It carries the state and the sum of the measures."""
 
-        return jax.lax.fori_loop(start, stop, body, carry)
+        def steps(
+            carry: tuple[State, Array], tables: PyTree, data: Any, batches: Array, key: Array, start: int, stop: int
+        ) -> tuple[State, Array]:
+            def body(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+                rows = split(batches[i]) if self.split_batch and batches.shape[1] > 1 else batches[i]
+                state, measures = self.step(carry[0], tables, jax.tree.map(lambda a: a[rows], data), key)
+                return split((state, carry[1] + measures), None)
+
+            return jax.lax.fori_loop(start, stop, body, carry)
+
+        return devices.spread(steps)
 
     def run(
         self,
         state: State,
         tables: PyTree,
         data: Any,
-        batches: Int[np.ndarray, "steps batch"],
+        batches: Int[np.ndarray, "steps *batch"],
         key: PRNGKeyArray,
         advance: Callable[[int], None] = lambda steps: None,
-    ) -> tuple[State, float, float]:
+    ) -> tuple[State, Any, Any]:
         """Take a step on each row of indices into `data`. Returns the mean loss and accuracy too."""
-        carry, indices = (state, jnp.zeros(2, jnp.float32)), jnp.asarray(batches)
+        carry, indices = (state, jnp.zeros((*state.step.shape, 2), jnp.float32)), jnp.asarray(batches)
         done, count = 0, 1
         while done < len(batches):
-            count, began = min(count, len(batches) - done), time.monotonic()
-            carry = jax.block_until_ready(self._steps(carry, tables, data, indices, key, done, done + count))
+            # Processes must make the same calls, so they cannot size them by their own clocks.
+            count = min(count, len(batches) - done) if devices.processes() == 1 else len(batches)
+            began = time.monotonic()
+            carry = jax.block_until_ready(self.steps(carry, tables, data, indices, key, done, done + count))
             advance(count)
             done += count
             count = max(1, int(count * SECONDS_PER_CALL / (time.monotonic() - began + 1e-4)))
-        state, (loss, accuracy) = carry[0], np.asarray(carry[1]) / len(batches)
-        if not np.isfinite(loss) or not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+        state, (loss, accuracy) = carry[0], (np.asarray(carry[1]) / len(batches)).T.tolist()
+        if not np.isfinite(loss).all() or not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
             raise OptisimError(
-                f"training diverged by step {int(state.step)}: the loss or the parameters are no longer finite. "
+                f"training diverged by step {np.max(state.step)}: the loss or the parameters are no longer finite. "
                 "The last good checkpoint is kept; try a lower learning_rate"
             )
-        return state, float(loss), float(accuracy)
+        return state, loss, accuracy
 
 
 def shuffled_batches(size: int, batch_size: int, *seed: int) -> Int[np.ndarray, "steps batch"]:
@@ -124,39 +140,63 @@ def report_epoch(stage: str, history: History, epochs: int) -> None:
     say(f"{stage} epoch {len(history)}/{epochs}: {', '.join(shown)}")
 
 
-def fit(
-    loss: Loss,
-    params: PyTree,
-    data: Any,
-    training: Training,
-    *,
-    validate: Callable[[PyTree], dict[str, float]],
-    tables: PyTree = None,
-    optimiser: optax.GradientTransformation | None = None,
-    project: Callable[[PyTree], PyTree] = Optimisation.project,
-    checkpoints: Checkpoints | None = None,
-    stage: str = "train",
-) -> PyTree:
-    """Minimise `loss` over `data`, any pytree of arrays with one row to an example. Adam is the default.
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """One stage of training: a loss to minimise over `data`, any pytree of arrays with one row to an example."""
 
-    Each epoch's order and keys follow from the seed and its number, so a resumed stage repeats an unbroken one.
-    """
-    size = len(jax.tree.leaves(data)[0])
-    steps = size // min(training.batch_size, size)
-    optimiser = optimiser or optax.adam(training.learning_rate)
-    optimisation = Optimisation(loss, optimiser, steps * training.epochs, training.schedule == "cosine", project)
-    checkpoints = checkpoints or Checkpoints()
-    state, history = checkpoints.restore(stage, optimisation.start(params))
-    data, key = jax.device_put(data), jax.random.key(training.seed)
+    loss: Loss
+    params: PyTree
+    data: Any
+    training: Training
+    validate: Callable[[PyTree], dict[str, float]]
+    tables: PyTree = None
+    optimiser: optax.GradientTransformation | None = None  # Adam by default
+    project: Callable[[PyTree], PyTree] = Optimisation.project
+    stage: str = "train"
+    split_batch: bool = True
 
-    with progress_bar(stage, optimisation.total_steps, len(history) * steps) as advance:
-        for epoch in range(len(history), training.epochs):
-            batches = shuffled_batches(size, training.batch_size, training.seed, epoch)
-            state, mean_loss, accuracy = optimisation.run(state, tables, data, batches, key, advance)
-            if training.schedule == "halving" and history and accuracy < history[-1]["train_accuracy"]:
-                state = state._replace(rate_scale=state.rate_scale / 2)
-            validation = {f"validation_{name}": value for name, value in validate(state.params).items()}
-            history = [*history, {"loss": mean_loss, "train_accuracy": accuracy, **validation}]
-            checkpoints.save(stage, state, history)
-            report_epoch(stage, history, training.epochs)
-    return state.params
+    @property
+    def size(self) -> int:
+        return len(jax.tree.leaves(self.data)[0])
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.size // min(self.training.batch_size, self.size)
+
+    @property
+    def key(self) -> PRNGKeyArray:
+        return jax.random.key(self.training.seed)
+
+    def batches(self, epoch: int) -> Int[np.ndarray, "steps batch"]:
+        """Each epoch's order follows from the seed and its number, so a resumed stage repeats an unbroken one."""
+        return shuffled_batches(self.size, self.training.batch_size, self.training.seed, epoch)
+
+    def optimisation(self) -> Optimisation:
+        training, optimiser = self.training, self.optimiser or optax.adam(self.training.learning_rate)
+        steps, cosine = self.steps_per_epoch * training.epochs, training.schedule == "cosine"
+        return Optimisation(self.loss, optimiser, steps, cosine, self.project, self.split_batch)
+
+    def end_epoch(
+        self, state: State, loss: float, accuracy: float, history: History, checkpoints: Checkpoints
+    ) -> tuple[State, History]:
+        state = state.scheduled(self.training, history, accuracy)
+        validation = {f"validation_{name}": value for name, value in self.validate(state.params).items()}
+        history = [*history, {"loss": loss, "train_accuracy": accuracy, **validation}]
+        checkpoints.save(self.stage, state, history)
+        report_epoch(self.stage, history, self.training.epochs)
+        return state, history
+
+    def solve(self, checkpoints: Checkpoints) -> PyTree:
+        optimisation = self.optimisation()
+        state, history = checkpoints.restore(self.stage, optimisation.start(self.params))
+        data, tables = devices.placed((self.data, self.tables))
+        with progress_bar(self.stage, optimisation.total_steps, len(history) * self.steps_per_epoch) as advance:
+            for epoch in range(len(history), self.training.epochs):
+                ended = optimisation.run(state, tables, data, self.batches(epoch), self.key, advance)
+                state, history = self.end_epoch(*ended, history, checkpoints)
+        return state.params
+
+
+def fit(*problem: Any, checkpoints: Checkpoints | None = None, **options: Any) -> PyTree:
+    """Solve the `Problem` of these arguments, and return the trained parameters."""
+    return Problem(*problem, **options).solve(checkpoints or Checkpoints())

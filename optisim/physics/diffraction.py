@@ -12,7 +12,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Complex, Float
+from jaxtyping import Array, ArrayLike, Complex, Float, Inexact
 
 from optisim.physics.mirror import MirrorSum, plan_mirror_sum
 from optisim.physics.numerics import einsum, power, pytree, safe_sqrt, static, straight_through
@@ -97,15 +97,18 @@ def plan_geometry(
 
 
 def transmission_parts(phase_rad: ArrayLike, coherence: Coherence) -> tuple[Array, Array]:
-    phase = jnp.asarray(phase_rad, float) * (coherence != "fully-incoherent")
+    """The real and imaginary parts of exp(iφ). An imaginary part of φ is absorption."""
+    phase = jnp.asarray(jnp.real(phase_rad), float) * (coherence != "fully-incoherent")
     cos, sin = jnp.cos(phase), jnp.sin(phase)
     # Dividing by one keeps XLA from recomputing the cosines and sines once for every detector.
     one = jax.lax.stop_gradient(cos**2 + sin**2)
+    if jnp.iscomplexobj(phase_rad):
+        one *= jnp.exp(jnp.imag(phase_rad) * (coherence != "fully-incoherent"))
     return cos / one, sin / one
 
 
 def transfer_field(
-    geometry: Geometry, phase_rad: Float[ArrayLike, "*surfaces apertures"]
+    geometry: Geometry, phase_rad: Inexact[ArrayLike, "*surfaces apertures"]
 ) -> Complex[Array, "*surfaces sources detectors"]:
     """F: the field at each detector from a unit source. In fully incoherent light, the intensity."""
     cos, sin = transmission_parts(phase_rad, geometry.coherence)
@@ -238,3 +241,11 @@ def in_levels(phase_rad: Array, levels: ArrayLike) -> Array:
     return straight_through(
         phase_rad, jnp.mod(jnp.round(phase_rad * levels / (2 * jnp.pi)), levels) * 2 * jnp.pi / levels
     )
+
+
+def turned_slope(phase_rad: Array, by_rad: Array) -> Complex[Array, "..."]:
+    """Zero, but added to a rounded phase it gives the transmission the gradient of the phase `by_rad` further on.
+
+    With few levels, the slope at the nearest one says nothing about the step to the next. The unrounded phase's does.
+    """
+    return straight_through(phase_rad, jnp.zeros_like(phase_rad)) * jnp.expm1(1j * jax.lax.stop_gradient(by_rad))

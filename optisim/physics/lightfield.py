@@ -17,6 +17,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from optisim.physics.grids import centred, grid_points
 from optisim.physics.numerics import matmul, pytree, static
 from optisim.physics.polarization import malus
+from optisim.physics.sharding import split
 
 # The logarithm of a closed cell's transmission must stay finite.
 DARKEST = 1e-7
@@ -109,7 +110,7 @@ class LooseNeurons:
     def summed(self, per_neuron: Array) -> Array:
         crossed = per_neuron.at[self.neuron].get(mode="promise_in_bounds", wrap_negative_indices=False)
         total = jax.ops.segment_sum(
-            crossed, self.ray, self.gain.size, indices_are_sorted=True, mode="promise_in_bounds"
+            split(crossed), split(self.ray), self.gain.size, indices_are_sorted=True, mode="promise_in_bounds"
         )
         return total.reshape(self.gain.shape)
 
@@ -169,7 +170,8 @@ def plan_loose(
 
 def rays_to_matrix(rays: Float[Array, "pairs pairs"]) -> Float[Array, "sources detectors"]:
     side = math.isqrt(len(rays))
-    return rays.reshape((side,) * 4).swapaxes(1, 2).reshape(rays.shape)
+    # Each device takes some rows of sources, from here back to the panels and on to the product with the images.
+    return split(split(rays.reshape((side,) * 4)).swapaxes(1, 2).reshape(rays.shape))
 
 
 def transfer_matrix(array: NeuronArray, controls: Float[ArrayLike, "*cells"]) -> Float[Array, "sources detectors"]:

@@ -29,7 +29,7 @@ class MirrorSum:
 
     aperture_index: Int[Array, "4 rows columns"]
     # The detectors' fields (real parts, then imaginary) that multiply cos φ and that multiply sin φ.
-    outgoing: list[tuple[Float[Array, "rows parts columns"], Float[Array, "rows parts columns"]]]
+    outgoing: list[tuple[Float[Array, "rows 2 detectors columns"], Float[Array, "rows 2 detectors columns"]]]
     analysis: list[Float[Array, "frequencies rows"]]
     kernel: list[Float[Array, "frequencies columns half_width_parts"]]
     synthesis: list[Float[Array, "half_height frequencies"]]
@@ -43,7 +43,7 @@ class MirrorSum:
 
     def _one_surface(self, cos: Array, sin: Array) -> Array:
         images = [
-            _modulate(cos[index], sin[index], *fields)
+            _modulate(cos[index], sin[index], *(jax.lax.collapse(part, 1, 3) for part in fields))
             for index, fields in zip(self.aperture_index, self.outgoing, strict=True)
         ]
         parities = [self._convolve(field, *divmod(i, 2)) for i, field in enumerate(_butterfly(images))]
@@ -156,7 +156,7 @@ def _mirror_images(surface: Grid, subgrids: int) -> tuple[np.ndarray, np.ndarray
 
 def _split_parts(field: np.ndarray) -> tuple[Array, Array]:
     real, imaginary = field.real.swapaxes(0, 1), field.imag.swapaxes(0, 1)
-    with_cos, with_sin = np.concatenate([real, imaginary], 1), np.concatenate([-imaginary, real], 1)
+    with_cos, with_sin = np.stack([real, imaginary], 1), np.stack([-imaginary, real], 1)
     return jnp.asarray(with_cos), jnp.asarray(with_sin)
 
 

@@ -30,13 +30,17 @@ def pytree(cls: type[T]) -> type[T]:
     def flatten(value: T) -> tuple[list[Any], tuple[Any, ...]]:
         return [getattr(value, name) for name in leaves], tuple(getattr(value, name) for name in fixed)
 
+    def flatten_with_names(value: T) -> tuple[list[Any], tuple[Any, ...]]:
+        children, constants = flatten(value)
+        return list(zip(map(jax.tree_util.GetAttrKey, leaves), children, strict=True)), constants
+
     def unflatten(constants: tuple[Any, ...], children: Any) -> T:
         # Transformations add and remove axes, so the shapes that __init__ declares do not hold here.
         value = object.__new__(cls)
         vars(value).update(zip(leaves + fixed, (*children, *constants), strict=True))
         return value
 
-    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_names, unflatten, flatten)
     return cls
 
 
@@ -75,9 +79,12 @@ def is_on(size: Any) -> bool:
 
 
 def salted(key: Array, data: Array) -> Array:
-    """A key that also depends on the data, so that each batch or time step gets noise of its own."""
-    total = jax.lax.stop_gradient(data).sum(dtype=jnp.float32)
-    return jax.random.fold_in(key, jax.lax.bitcast_convert_type(total, jnp.uint32))
+    """A key that also depends on the data, so that each batch or time step gets noise of its own.
+
+    The checksum adds whole numbers, so it does not depend on how the data is split between devices.
+    """
+    words = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(data).astype(jnp.float32), jnp.uint32)
+    return jax.random.fold_in(key, jnp.sum(words ^ words >> 15, dtype=jnp.uint32))
 
 
 def stuck(key: Array, cells: Array, share: Any, low: Any, high: Any, shape: tuple[int, ...] | None = None) -> Array:

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
 
 from optisim.physics.bitstreams import ONES, Stream, pack, random_words, share_of, unpack, used_bits, word_count
+from optisim.physics.sharding import split_map
 
 Grids = UInt32[Array, "rows columns lanes"]
 Offsets = list[tuple[int, int]]
@@ -116,7 +117,7 @@ def digital_neuron(cells: Stream, *, connectivity: int, reach: int = 1) -> Strea
     *batch, rows, columns, words = cells.words.shape
     lit = jnp.moveaxis(cells.words.reshape(-1, rows, columns, words), 0, 2).reshape(rows, columns, -1)
     chunks = _in_chunks(lit, min(_lanes(rows, columns), lit.shape[2]))
-    fired = jax.lax.map(partial(_spans, offsets=neighbourhood(connectivity, reach)), chunks)
+    fired = split_map(partial(_spans, offsets=neighbourhood(connectivity, reach)), chunks)
     return Stream(fired.ravel()[: lit.shape[2]].reshape(*batch, words), cells.bits)
 
 
@@ -146,7 +147,7 @@ def _sample(key: Array, p: Array, bits: int, connectivity: int, reach: int, with
         return jax.lax.while_loop(lambda at: at[0] < steps, lambda at: (at[0] + 1, count(*at)), start)[1]
 
     chunks = _in_chunks(by_grid, grids)
-    totals = jax.lax.map(chunk_of_grids, (jax.random.split(key, len(chunks)), chunks))
+    totals = split_map(chunk_of_grids, (jax.random.split(key, len(chunks)), chunks))
     counts = (jnp.moveaxis(total, -1, 1).reshape(-1, *total.shape[1:-1])[: by_grid.shape[2]] for total in totals)
     return tuple(share_of(count.reshape(p.shape[:-2] + count.shape[1:]), bits) for count in counts)
 

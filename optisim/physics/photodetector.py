@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.scipy.special import ndtri
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from optisim.physics.numerics import rounded, safe_sqrt, straight_through
+from optisim.physics.numerics import is_on, rounded, safe_sqrt, straight_through
 
 PLANCK_C_PJ_UM = 1.986446e-7
 # Counts of a smaller mean are drawn exactly. Above it, a skewed Gaussian is within 0.1% in every probability.
@@ -26,7 +26,8 @@ def shot_noise(key: PRNGKeyArray, mean: Array) -> Array:
         count, term, below = state
         return count + (below < quantile), term * small / k, below + term * small / k
 
-    exact = jax.lax.fori_loop(1, 3 * EXACT_BELOW, count_on, (0 * small, jnp.exp(-small), jnp.exp(-small)))[0]
+    start = 0 * small, jnp.exp(-small), jnp.exp(-small)
+    exact = jax.lax.fori_loop(1, 3 * EXACT_BELOW + 1, count_on, start, unroll=10)[0]
     return straight_through(smooth, jnp.where(mean < EXACT_BELOW, exact, jnp.round(smooth + (normal**2 - 1) / 6)))
 
 
@@ -45,7 +46,8 @@ def detect(
     """
     shot, read = jax.random.split(key)
     reading = shot_noise(shot, jnp.asarray(electrons, float) + dark_e)
-    reading = jnp.maximum(reading + read_noise_e * jax.random.normal(read, reading.shape), 0)
+    if is_on(read_noise_e):
+        reading = jnp.maximum(reading + read_noise_e * jax.random.normal(read, reading.shape), 0)
     if adc_bits and not full_well_e:
         raise ValueError("adc_bits needs a full_well_e, which is the converter's full scale")
     reading = jnp.minimum(reading, full_well_e) if full_well_e else reading

@@ -9,7 +9,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Complex, Float
+from jaxtyping import Array, ArrayLike, Complex, Float, Inexact
 
 from optisim.physics.diffraction import as_points, transmission_parts
 from optisim.physics.numerics import pytree
@@ -71,7 +71,7 @@ def moved(
 
 
 def stack_field(
-    stack: Stack, phase_rad: Float[ArrayLike, "surfaces layers apertures"]
+    stack: Stack, phase_rad: Inexact[ArrayLike, "surfaces layers apertures"]
 ) -> Complex[Array, "surfaces sources detectors"]:
     """The field at each detector from a unit source, summed backwards through the layers."""
     transmission = jax.lax.complex(*transmission_parts(phase_rad, "incoherent"))

@@ -1,5 +1,6 @@
 """The plots that every system draws. They use no global matplotlib state, and need no display."""
 
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,21 +11,34 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from optisim.runs.checkpoint import History
-from optisim.runs.files import atomic_file
+from optisim.runs.files import write_bytes
 
 MAX_LABELLED_CLASSES = 30
+MAX_LEGEND = 16
+
+
+class Picture(Figure):
+    """A figure that a notebook shows without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        return png_bytes(self)
 
 
 def panels(count: int = 1, columns: int = 4, size: tuple[float, float] = (4.4, 3.6)) -> tuple[Figure, list[Axes]]:
     columns = min(columns, count)
     rows = -(-count // columns)
-    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    figure = Picture(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
 
 
+def png_bytes(figure: Figure) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=110)
+    return file.getvalue()
+
+
 def save(figure: Figure, path: Path) -> None:
-    with atomic_file(path) as file:
-        figure.savefig(file, format="png", dpi=110)
+    write_bytes(path, png_bytes(figure))
 
 
 def plain(text: str) -> str:
@@ -49,8 +63,15 @@ def draw_curves(axes: Axes, curves: Mapping[str, tuple[Any, Any]], **labels: Any
         axes.plot(x, y, marker="o" if len(x) <= 40 else None, markersize=3, label=plain(name))
     axes.set(**labels)
     axes.grid(alpha=0.3)
-    if len(curves) > 1:
+    if 1 < len(curves) <= MAX_LEGEND:
         axes.legend(fontsize=8)
+
+
+def draw_bands(axes: Axes, curves: Mapping[str, tuple[Any, Sequence[Sequence[float]]]], **labels: Any) -> None:
+    """Draw curves that have several values at each x, as their mean within their range."""
+    draw_curves(axes, {name: (x, [np.mean(y) for y in ys]) for name, (x, ys) in curves.items()}, **labels)
+    for line, (x, ys) in zip(axes.lines, curves.values(), strict=True):
+        axes.fill_between(x, list(map(min, ys)), list(map(max, ys)), color=line.get_color(), alpha=0.2, linewidth=0)
 
 
 def curves(named: Mapping[str, tuple[Any, Any]], **labels: Any) -> Figure:

@@ -59,7 +59,9 @@ def _pruning(study: Study) -> None:
         paper="96.79% in its text, 97.97% in its conclusion",
     )
 
-    coarse = variant(weight_bits=4.3).fine_tune_on_banks(stages[-1][1], data, Checkpoints(study.folder / "4.3-bits"))
+    coarse = (
+        variant(weight_bits=4.3).problem_on_banks(stages[-1][1], data).solve(Checkpoints(study.folder / "4.3-bits"))
+    )
     study.report(
         "4 kernels, 4.3 bits, trained for it",
         "mnist",

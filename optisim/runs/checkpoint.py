@@ -52,6 +52,7 @@ class Checkpoints:
             leaves = [jnp.asarray(arrays[f"leaf_{i}"]) for i in range(len(arrays))]
         if [leaf.shape for leaf in leaves] != [jnp.shape(leaf) for leaf in expected]:
             raise OptisimError(f"{path} does not belong to this configuration")
-        self._earlier_seconds = max(self._earlier_seconds, notes["wall_seconds"])
+        if stage not in self.histories:  # or else this attempt saved it, and has counted that time
+            self._earlier_seconds = max(self._earlier_seconds, notes["wall_seconds"])
         self.histories[stage] = notes["history"]
         return jax.tree.unflatten(structure, leaves), notes["history"]

@@ -4,18 +4,22 @@ import csv
 import io
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from optisim.devices import leads
 from optisim.errors import OptisimError, reading
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
+    if not leads():  # every process has the same to write
+        yield io.BytesIO()
+        return
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,6 +54,12 @@ def write_csv(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
     rows = [list(columns), *zip(*columns.values(), strict=True)]
     csv.writer(text, lineterminator="\n").writerows(map(cell, row) for row in rows)
     write_text(path, text.getvalue())
+
+
+def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """A CSV file with a column for each key that any row has."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    write_csv(path, {name: [row.get(name, "") for row in rows] for name in names})
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -37,9 +37,9 @@ class RunFolder:
     def finished(self) -> bool:
         return (self.path / "metrics.json").is_file()
 
-    def check_vacant(self) -> None:
-        if self.path.exists() and (not self.path.is_dir() or any(p.name[0] != "." for p in self.path.iterdir())):
-            raise OptisimError(f"{self.path} exists and is not a run folder: choose another --out")
+    @property
+    def vacant(self) -> bool:
+        return not self.path.exists() or (self.path.is_dir() and all(p.name[0] == "." for p in self.path.iterdir()))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -21,7 +21,7 @@ from optisim.layers.device import Device
 from optisim.learning.functional import EXPOSURE_FRAMES, drawn_batches, traced
 from optisim.learning.loop import Optimisation, Step, Training, fit
 from optisim.learning.surrogates.base import piecewise_linear
-from optisim.physics.numerics import einsum, matmul, straight_through
+from optisim.physics.numerics import matmul, straight_through
 from optisim.runs.checkpoint import Checkpoints
 
 if TYPE_CHECKING:
@@ -93,13 +93,15 @@ def calibrated(recipe: "LightFieldRecipe", initial: PyTree, data: Dataset, check
         "spread": frames("spread", np.eye(side**2).reshape(-1, side, side), clear) - dark,
         "source_curve": (by_level - dark).mean(axis=1) / (by_level[-1] - dark).mean(),
         "cell_curve": np.clip(by_control / by_control[-1], 0, None) ** (1 / in_series),
-        "shadow": shadow * (shadow > 4 * np.median(np.abs(shadow))),
+        "shadow": (shadow * (shadow > 4 * np.median(np.abs(shadow)))).reshape(clear.size, -1),
     }
 
     def model(tables: PyTree, inputs: Array, controls: Array) -> Array:
-        blocked = einsum("k,kro->ro", 1 - piecewise_linear(controls.ravel(), tables["cell_curve"]), tables["shadow"])
+        blocked = matmul(1 - piecewise_linear(controls.ravel(), tables["cell_curve"]), tables["shadow"])
         shown = piecewise_linear(inputs, tables["source_curve"]).reshape(len(inputs), -1)
-        return matmul(shown, tables["spread"] * jnp.maximum(1 - blocked, 0)[region]).reshape(inputs.shape)
+        return matmul(shown, tables["spread"] * jnp.maximum(1 - blocked, 0).reshape(regions**2, -1)[region]).reshape(
+            inputs.shape
+        )
 
     tables = jax.tree.map(lambda table: jnp.asarray(table, float), tables)
     network = recipe.train_through(lambda tables: partial(model, tables), tables, data, checkpoints)["network"]

@@ -29,10 +29,13 @@ class LightFieldConfig(LightBudget, BenchConfig):
     dead_fraction: float = setting(0.0, "Bernoulli array: share of neurons stuck clear", at_least=0, at_most=1)
     freeze_controls: bool = setting(False, "keep the random starting controls, to see what the electronics alone do")
     start_spread: float = setting(0.2, "controls start at random within this of 0.5", at_least=0, at_most=0.5)
+    start_open: float = setting(0.0, "instead, start as pinholes: this share open, the rest dark", at_least=0, below=1)
+    train_layout: bool = setting(True, "train which class each camera pixel counts for, or keep it random")
     colour: bool = setting(False, "give red, green and blue their own cells, if the images have colour")
     layers: int = setting(1, "passes through the optics, joined by X-activation", at_least=1, at_most=32)
     task: Literal["classify", "recognise", "depth"] = setting("classify", "what the last frame is read as")
     target_class: str = setting("", "recognise: the class to tell from the rest; the first if empty")
+    target_weight: float = setting(1.0, "recognise: what that class weighs in the loss, against all the rest", above=0)
     width_um: float = setting(Bench.width_um, "side of every plane", above=0)
     depth_um: float = setting(Bench.depth_um, "from the display to the camera's screen", above=0)
     field_of_view_rad: float = setting(
@@ -60,15 +63,23 @@ class LightFieldConfig(LightBudget, BenchConfig):
         "quick": {"epochs": 8, "batch_size": 100, "learning_rate": 0.03},
         "paper": {"epochs": 16, "batch_size": 300, "learning_rate": 0.06},
         "two-layer": {"layers": 2, "epochs": 14, "batch_size": 200, "learning_rate": 0.02},
-        "recognition": {"task": "recognise", "colour": True, "epochs": 6, "batch_size": 500, "learning_rate": 0.06},
+        "recognition": {
+            "task": "recognise",
+            "target_weight": 0.7,
+            "colour": True,
+            "epochs": 6,
+            "batch_size": 500,
+            "learning_rate": 0.06,
+        },
         "cifar": {
             "layers": 3,
             "colour": True,
-            "epochs": 8,
+            "epochs": 5,
             "batch_size": 250,
-            "learning_rate": 0.04,
-            "logit_scale": 20.0,
-            "start_spread": 0.45,
+            "learning_rate": 0.02,
+            "logit_scale": 10.0,
+            "start_open": 0.05,
+            "train_layout": False,
             "keep_light": 0.05,
         },
         "depth": {
@@ -104,8 +115,9 @@ class LightFieldConfig(LightBudget, BenchConfig):
         on_hardware, by_model = bool(self.hardware), self.method in ("functional", "ideal", "calibrated")
         needs = [
             ("neurons", self.array == "uniform", "array is uniform"),
-            ("target_class", self.task == "recognise", "task is recognise"),
-            ("logit_scale", self.task != "depth", "the task has classes"),
+            ("target_class target_weight", self.task == "recognise", "task is recognise"),
+            ("start_spread", not self.start_open, "start_open is 0"),
+            ("logit_scale train_layout", self.task != "depth", "the task has classes"),
             ("cnn_depth cnn_width", self.surrogate == "fnn", "surrogate is fnn"),
             ("fine_tune_frames", on_hardware and self.layers > 1, "several layers train on hardware"),
             ("method surrogate", on_hardware, "there is hardware"),

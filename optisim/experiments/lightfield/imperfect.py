@@ -9,7 +9,7 @@ from optisim.experiments.lightfield.config import LightFieldConfig
 from optisim.experiments.recipe import Errors, Imperfection
 from optisim.layers.device import Device, LinearDevice
 from optisim.physics import lightfield
-from optisim.physics.numerics import is_on, rounded, stuck
+from optisim.physics.numerics import is_on, rounded, salted, stuck
 
 
 def imperfections(config: LightFieldConfig) -> dict[str, Imperfection]:
@@ -23,9 +23,9 @@ def imperfections(config: LightFieldConfig) -> dict[str, Imperfection]:
 
 
 def imperfect_device(
-    config: LightFieldConfig, colours: int, array: lightfield.NeuronArray, key: PRNGKeyArray, errors: Errors
+    config: LightFieldConfig, array: lightfield.NeuronArray, images: Array, key: PRNGKeyArray, errors: Errors
 ) -> Device:
-    """One draw of the device. Every layer passes through the same one."""
+    """One draw of the device, for one batch of images. Every layer passes through the same one."""
     placing, sticking, counting = jax.random.split(key, 3)
     if isinstance(array, lightfield.Panels) and is_on(errors["misalignment_um"]):
         angle = jax.random.uniform(placing, (config.panels,), maxval=2 * jnp.pi)
@@ -37,7 +37,14 @@ def imperfect_device(
             controls = rounded(controls, 1 / (2.0 ** errors["drive_bits"] - 1))
         return lightfield.transfer_matrix(array, stuck(sticking, controls, errors["stuck_fraction"], 0, 1))
 
-    optics = LinearDevice(transfer, colours)
+    optics = LinearDevice(transfer, images.shape[-1])
     if not is_on(errors["photons"]):
         return optics
-    return lambda inputs, controls: config.measured(counting, optics(inputs, controls), errors["photons"])
+
+    def counted(inputs: Array, controls: Array) -> Array:
+        nonlocal counting
+        counting, exposure = jax.random.split(counting)
+        return config.measured(exposure, optics(inputs, controls), errors["photons"])
+
+    counting = salted(counting, images)
+    return counted

@@ -1,6 +1,7 @@
 """Building a light-field network, and training it through the simulator or on hardware."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,7 +16,8 @@ from matplotlib.figure import Figure
 from optisim.data import Dataset, DataSpec, Split, load_dataset
 from optisim.data.dataset import Provenance
 from optisim.data.depth import load_depth_dataset, load_depth_test_split
-from optisim.errors import OptisimError, require_memory, unknown
+from optisim.devices import processes, spread
+from optisim.errors import OptisimError, unknown
 from optisim.experiments.bench import BenchRecipe
 from optisim.experiments.lightfield.baselines import calibration_regions
 from optisim.experiments.lightfield.config import LightFieldConfig
@@ -23,7 +25,7 @@ from optisim.experiments.lightfield.imperfect import imperfect_device, imperfect
 from optisim.experiments.lightfield.on_hardware import train_on_hardware
 from optisim.experiments.lightfield.placement import place_neurons
 from optisim.experiments.lightfield.task import LightFieldTask
-from optisim.experiments.recipe import Errors, Imperfection, Metrics
+from optisim.experiments.recipe import Errors, Imperfection, Inventory, Metrics, count_values
 from optisim.export import Writer
 from optisim.export.panels import png_bytes
 from optisim.hardware.camera import Capture
@@ -32,7 +34,7 @@ from optisim.hardware.protocol import Shapes
 from optisim.layers.device import Device, LinearDevice
 from optisim.layers.lightfield import LightFieldNetwork
 from optisim.learning.functional import traced
-from optisim.learning.loop import Step, fit
+from optisim.learning.loop import Problem, Step
 from optisim.learning.objectives import dimness, in_batches
 from optisim.physics import lightfield
 from optisim.report import lightfield as pictures
@@ -57,7 +59,7 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
     def __init__(self, config: LightFieldConfig, spec: DataSpec) -> None:
         super().__init__(config, spec)
         self.colours = spec.image_shape[2]
-        require_memory(
+        self.require_memory(
             training_bytes(config, self.colours),
             f"a light field of {config.image_side}² cells a plane",
             "lower image_side",
@@ -98,13 +100,21 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         self.shapes = Shapes(frame, (*cells, *colour_axis), frame)
         dead = rng.permutation(len(self.neuron_um)) < round(config.dead_fraction * len(self.neuron_um))
         module = LightFieldNetwork(
-            frame, self.shapes.control_shape, config.layers, len(self.class_names), config.start_spread
+            frame,
+            self.shapes.control_shape,
+            config.layers,
+            len(self.class_names),
+            config.start_spread,
+            config.start_open,
         )
-        # Recognition weighs the one class as much as all the rest, taking the classes to be equally common.
+        # Recognition weighs the one class against all the rest, taking the classes to be equally common.
         classes = len(self.spec.class_names)
-        weights = np.array([1 / (classes - 1), 1]) * classes / 2 if config.task == "recognise" else None
+        weights = (
+            np.array([1 / (classes - 1), config.target_weight]) * classes / 2 if config.task == "recognise" else None
+        )
+        dead = dead.reshape(*cells, *(1,) * len(colour_axis))
         self.task = LightFieldTask(
-            module, config.logit_scale, dead.reshape(*cells, *(1,) * len(colour_axis)), weights, config.freeze_controls
+            module, config.logit_scale, dead, weights, config.freeze_controls, config.train_layout
         )
         if config.method == "calibrated":
             calibration_regions(self)
@@ -123,7 +133,7 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
     @cached_property
     def nominal(self) -> Device:
         """The ideal optics, compiled."""
-        return partial(jax.jit(lambda array, inputs, controls: self.simulator(array)(inputs, controls)), self.array)
+        return partial(self.program("nominal", lambda array, *shown: self.simulator(array)(*shown)), self.array)
 
     def simulated_rig(self) -> LightFieldRig:
         config = self.config
@@ -141,17 +151,25 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         return imperfections(self.config)
 
     def perturbed(self, params: PyTree, tables: PyTree, images: Array, key: PRNGKeyArray, errors: Errors) -> Array:
-        return self.scores_through(imperfect_device(self.config, self.colours, tables, key, errors), params, images)
+        return self.scores_through(imperfect_device(self.config, tables, images, key, errors), params, images)
 
     def share_right(self, scores: Array, targets: Array) -> Array:
         return self.task.judge(scores, targets)[1]
 
-    def light_budget(self, params: PyTree, images: np.ndarray, photons: float) -> Metrics:
+    def throughput(self, params: PyTree, images: np.ndarray) -> float:
         """Every layer is one more exposure of as many photons, so the throughput is their harmonic mean."""
         layers = self.layer_frames(self.nominal, params, images[:256])
         losses = [float(layer.inputs.sum() / (layer.frames.sum() + 1e-30)) for layer in layers]
-        throughput = self.config.bench.absolute_gain() / max(np.mean(losses).item(), 1e-30)
-        return self.config.budget_metrics(throughput, self.config.wavelength_um, photons, len(layers))
+        return self.config.bench.absolute_gain() / max(np.mean(losses).item(), 1e-30)
+
+    def light_needed(self, throughput: float, photons: float) -> Metrics:
+        return self.config.budget_metrics(throughput, self.config.wavelength_um, photons, self.config.layers)
+
+    def inventory(self, params: PyTree) -> Inventory:
+        cells, pixels = math.prod(self.shapes.control_shape), math.prod(self.shapes.output_shape)
+        frozen = {"controls": self.config.freeze_controls, "layout": not self.config.train_layout}
+        trained = [value for name, value in params["network"].items() if not frozen.get(name)]
+        return Inventory(count_values(trained), {"cell": cells, "camera pixel": pixels})
 
     def with_statistics(self, network: PyTree, device: Device, images: np.ndarray) -> PyTree:
         """A run's parameters: the network's, and the relays' statistics as `device` gives them on these images."""
@@ -166,41 +184,50 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
             params["log_amplification"] = jnp.log(sample.targets[sample.targets > 0].mean() / estimate.mean())
         return params
 
-    def train_through(self, device_of: Any, tables: PyTree, data: Dataset, checkpoints: Checkpoints) -> PyTree:
-        """Train the network through a differentiable device, `device_of(tables)`, or else the imperfect simulator."""
-        initial, task = self.initial_params(data), self.task
+    def problem_through(self, device_of: Any, tables: PyTree, data: Dataset) -> tuple[Problem, Callable]:
+        """Training through a differentiable device, `device_of(tables)`, or else the imperfect simulator.
+
+        With it comes the function that makes a run's parameters of the trained network.
+        """
+        config, initial, task = self.config, self.initial_params(data), self.task
         sample = data.train.inputs[np.random.default_rng(0).permutation(data.train.size)[:STATISTICS_IMAGES]]
-        plain = device_of or self.simulator
-        device = partial(jax.jit(lambda tables, inputs, controls: plain(tables)(inputs, controls)), tables)
-
-        def drawn(tables: PyTree, key: PRNGKeyArray) -> Device:
-            if device_of:
-                return device_of(tables)
-            return imperfect_device(self.config, self.colours, tables, key, self.errors)
-
-        outputs = jax.jit(
-            lambda tables, params, images: self.scores_through(drawn(tables, jax.random.key(0)), params, images)
+        device = (
+            partial(spread(lambda tables, *shown: device_of(tables)(*shown)), tables) if device_of else self.nominal
         )
-        floor = self.config.keep_light * float(traced(task, initial, device, sample[:256])[-1].frames.mean())
+        completed = partial(self.with_statistics, device=device, images=sample)
 
-        def loss(params: PyTree, tables: PyTree, batch: Split, step: Step) -> tuple[Array, Array]:
-            value, accuracy, level = task.loss_and_level(params, drawn(tables, step.key), batch, step)
+        def drawn(tables: PyTree, images: Array, key: PRNGKeyArray) -> Device:
+            return device_of(tables) if device_of else imperfect_device(config, tables, images, key, self.errors)
+
+        def outputs(tables: PyTree, params: PyTree, images: Array) -> Array:
+            return self.scores_through(drawn(tables, images, jax.random.key(0)), params, images)
+
+        def loss(params: PyTree, constants: PyTree, batch: Split, step: Step) -> tuple[Array, Array]:
+            tables, floor = constants
+            value, accuracy, level = task.loss_and_level(params, drawn(tables, batch.inputs, step.key), batch, step)
             return value + dimness(level, floor), accuracy
 
         def validate(network: PyTree) -> dict[str, float]:
-            scores = partial(outputs, tables, self.with_statistics(network, device, sample))
+            scores = partial(compiled, tables, completed(network))
             return task.measure(in_batches(scores, data.validation.inputs, 3000), data.validation.targets)
 
-        options: dict[str, Any] = {
-            "tables": tables,
-            "validate": validate,
-            "project": task.project,
-            "checkpoints": checkpoints,
-        }
-        network = fit(
-            loss, initial, data.train, self.config, optimiser=task.optimiser(self.config.learning_rate), **options
-        )
-        return self.with_statistics(network, device, sample)
+        compiled = spread(outputs) if device_of else self.program("validation", outputs)
+        floor = config.keep_light * traced(task, initial, device, sample[:256])[-1].frames.mean()
+        optimiser = task.optimiser(config.learning_rate)
+        return Problem(loss, initial, data.train, config, validate, (tables, floor), optimiser, task.project), completed
+
+    def train_through(self, device_of: Any, tables: PyTree, data: Dataset, checkpoints: Checkpoints) -> PyTree:
+        problem, completed = self.problem_through(device_of, tables, data)
+        return completed(problem.solve(checkpoints))
+
+    def first_problem(self, data: Dataset) -> Problem:
+        return self.problem_through(None, self.array, data)[0]
+
+    @classmethod
+    def traced_settings(cls, config: LightFieldConfig) -> tuple[str, ...]:
+        # The seed also chooses which neurons are dead.
+        seed = () if config.dead_fraction else ("seed",)
+        return *seed, "learning_rate", "keep_light", "start_spread"
 
     def train(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
         metrics: Metrics = {"neurons": math.prod(self.shapes.control_shape)}
@@ -288,4 +315,4 @@ def training_bytes(config: LightFieldConfig, colours: int) -> float:
     """Peak memory: some arrays of one value to a ray, for each layer and colour, and a loose array's crossings."""
     rays = float(config.image_side) ** 4
     crossings = 0 if config.panels else (config.neurons or 3 * config.image_side**2) * config.image_side**2
-    return rays * (50 + 24 * colours * config.layers + 200 * bool(config.hardware)) + 50 * crossings
+    return rays * (50 + 24 * colours * config.layers / processes() + 200 * bool(config.hardware)) + 50 * crossings

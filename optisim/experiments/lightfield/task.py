@@ -28,6 +28,7 @@ class LightFieldTask:
     dead: np.ndarray
     class_weights: np.ndarray | None = None
     freeze_controls: bool = False
+    train_layout: bool = True
 
     def _apply(self, params: PyTree, statistics: PyTree, method: str, *arguments: Any, **options: Any) -> Any:
         variables = {"params": params} | ({"batch_stats": statistics} if statistics else {})
@@ -64,7 +65,8 @@ class LightFieldTask:
 
     def loss_and_level(self, params: PyTree, device: Device, batch: Split, step: Step) -> tuple[Array, Array, Array]:
         shown = self.hidden(params, device, batch.inputs)[0]
-        return self.last_layer_loss(params, device, Split(shown, batch.targets), FINAL_SOFTNESS**step.progress)
+        softness = FINAL_SOFTNESS**step.progress if self.train_layout else None
+        return self.last_layer_loss(params, device, Split(shown, batch.targets), softness)
 
     def last_layer_loss(
         self, params: PyTree, device: Device, batch: Split, softness: Any = None

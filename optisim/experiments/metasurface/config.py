@@ -97,9 +97,6 @@ class MetasurfaceConfig(LightBudget, BenchConfig):
 
     def check_effects(self) -> None:
         super().check_effects()
-        if self.phase_levels in (2, 3):
-            # Between so few levels, the slope at the nearest one says nothing about the step to the next.
-            raise OptisimError("training needs 4 or more phase_levels: train without, and export with --levels")
         if self.layers == 1:
             self.refuse_unused("layer_spacing_um", unless="there are several layers")
         if not self.bandwidth:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from optisim import devices
 from optisim.data import DataSpec
 from optisim.errors import require_memory
 from optisim.experiments.metasurface.config import MetasurfaceConfig
@@ -33,8 +34,9 @@ class Layout:
         # A detector is sampled about twice for each grain of speckle.
         self.samples = 1 + math.ceil(2 * config.detector_size_um / self.speckle_um)
         self.colours = config.wavelengths or 1 + math.ceil(config.bandwidth / SPECTRUM_STEP)
+        self.training_bytes = self._training_bytes(height, width, classes)
         require_memory(
-            self._training_bytes(height, width, classes),
+            self.training_bytes,
             f"a design of {config.apertures:,} apertures and {classes * config.rails:,} detectors",
             "use fewer apertures, pairs, pixels or wavelengths",
         )
@@ -80,7 +82,12 @@ class Layout:
         plans = self.colours * (DIRECTIONS if config.misalignment_um else 1)
         working = 100.0 * fields * (config.apertures * config.layers + sources) + 500.0 * config.apertures
         partly_coherent = 40.0 * fields * sources * max(config.batch_size, 1000) * bool(config.coherence_length_um)
-        return working + partly_coherent + 24.0 * plans * table + (plans - 1) * 32.0 * fields * config.apertures
+        return (
+            working / devices.processes()
+            + partly_coherent
+            + 24.0 * plans * table
+            + (plans - 1) * 32.0 * fields * config.apertures
+        )
 
 
 def _stacked(plans: list[PyTree]) -> PyTree:

@@ -10,26 +10,27 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from matplotlib.figure import Figure
 
+from optisim import devices
 from optisim.data import Dataset, DataSpec, Split
 from optisim.errors import OptisimError
 from optisim.experiments.bench import OneLayerRecipe
 from optisim.experiments.light_budget import PHOTONS
 from optisim.experiments.metasurface.config import MetasurfaceConfig
 from optisim.experiments.metasurface.layout import DIRECTIONS, Layout
-from optisim.experiments.recipe import Errors, Imperfection, Metrics
+from optisim.experiments.recipe import Errors, Imperfection, Inventory, Metrics, count_values
 from optisim.export import Writer
 from optisim.export.masks import gds_bytes, stl_bytes
 from optisim.hardware.modulator_rig import ModulatorRig
 from optisim.hardware.protocol import Shapes
 from optisim.layers.device import Device
-from optisim.layers.metasurface import Metasurface
-from optisim.learning.loop import Step, fit
+from optisim.layers.metasurface import Metasurface, detector_axes
+from optisim.learning.loop import Problem, Step
 from optisim.learning.objectives import cross_entropy, random_shift
 from optisim.learning.surrogates.modulator import ModulatorSurrogate
 from optisim.physics import diffraction
 from optisim.physics.detection import class_scores
 from optisim.physics.grids import grid_points
-from optisim.physics.numerics import is_on
+from optisim.physics.numerics import is_on, salted
 from optisim.report.metasurface import detector_plane, phase_map
 from optisim.runs.checkpoint import Checkpoints
 
@@ -43,6 +44,7 @@ class MetasurfaceRecipe(OneLayerRecipe[MetasurfaceConfig]):
     def __init__(self, config: MetasurfaceConfig, spec: DataSpec) -> None:
         super().__init__(config, spec)
         self.layout, self.logit_scale = Layout(config, spec), config.logit_scale
+        self.training_bytes = self.layout.training_bytes
         self.layer = Metasurface(config.surfaces, config.layers, config.train_apertures, config.train_detectors)
         detectors = len(spec.class_names) * config.rails
         self.shapes = Shapes(spec.image_shape[:2], (config.surfaces, config.apertures), (detectors,))
@@ -51,7 +53,9 @@ class MetasurfaceRecipe(OneLayerRecipe[MetasurfaceConfig]):
 
     @cached_property
     def tables(self) -> PyTree:
-        return self.layout.plans()
+        with devices.on_host():
+            plans = self.layout.plans()
+        return devices.placed(plans, detector_axes(plans, self.config.surfaces, devices.count()))
 
     def imperfections(self) -> dict[str, Imperfection]:
         wavelength_um, speckle_um = self.config.wavelength_um, self.layout.speckle_um
@@ -67,15 +71,16 @@ class MetasurfaceRecipe(OneLayerRecipe[MetasurfaceConfig]):
         }
 
     def _as_made(self, key: PRNGKeyArray, errors: Errors, ratio: Any, phase: Array) -> Array:
-        config = self.config
+        config, trained = self.config, phase
         if is_on(errors["phase_levels"]):
             phase = diffraction.in_levels(phase, errors["phase_levels"])
+        rounding = trained - phase
         if config.bandwidth or config.wavelength_error:
             index_change = config.dispersion_per_um * config.wavelength_um * (ratio - 1) / (config.index - 1)
             phase = diffraction.phase_at(phase, ratio, index_change)
         if is_on(errors["thickness_error_rad"]):
             phase += errors["thickness_error_rad"] * jax.random.normal(key, phase.shape)
-        return phase
+        return phase + diffraction.turned_slope(trained, rounding) if config.phase_levels else phase
 
     def light(
         self, params: PyTree, plans: PyTree, images: Array, key: PRNGKeyArray, errors: Errors
@@ -89,6 +94,7 @@ class MetasurfaceRecipe(OneLayerRecipe[MetasurfaceConfig]):
         def at(plan: PyTree, ratio: Any) -> Array:
             as_made = partial(self._as_made, making, errors, ratio)
             field: Any = self.layer.apply({"params": params}, plan, as_made, layout.samples**2, method="field")
+            field = field[..., : len(layout.detector_um) * layout.samples**2]  # without what fills the last device
             if config.coherence_length_um:
                 light = diffraction.partly_coherent_light(
                     field, images[..., 0], config.coherence_length_um / layout.source_pitch_um
@@ -107,12 +113,12 @@ class MetasurfaceRecipe(OneLayerRecipe[MetasurfaceConfig]):
         return class_scores(self.config.measured(key, light, errors["photons"]), self.layout.plus, self.layout.minus)
 
     def perturbed(self, params: PyTree, tables: PyTree, images: Array, key: PRNGKeyArray, errors: Errors) -> Array:
-        return self._read(self.light(params, tables, images, key, errors), key, errors)
+        return self._read(self.light(params, tables, images, key, errors), salted(key, images), errors)
 
-    def simulated_loss(self, params: PyTree, plans: PyTree, batch: Split, step: Step) -> tuple[Array, Array]:
-        key = jax.random.fold_in(step.key, 1)
+    def simulated_loss(self, params: PyTree, tables: PyTree, batch: Split, step: Step) -> tuple[Array, Array]:
+        (plans, logit_scale), key = tables, jax.random.fold_in(step.key, 1)
         light = self.light(params, plans, random_shift(step, batch.inputs, self.config.shift_pixels), key, self.errors)
-        loss, accuracy = cross_entropy(self.logit_scale * self._read(light, key, self.errors), batch.targets)
+        loss, accuracy = cross_entropy(logit_scale * self._read(light, key, self.errors), batch.targets)
         if self.config.brightness_weight:
             loss -= self.config.brightness_weight * jnp.log(light.mean() + 1e-37)
         return loss, accuracy
@@ -129,7 +135,19 @@ class MetasurfaceRecipe(OneLayerRecipe[MetasurfaceConfig]):
             plan = jax.tree.map(lambda table: table[first], plans)
             return self.layer.init(key, plan, points_per_detector=self.layout.samples**2, method="field")["params"]
 
-        return jax.jit(initial)(jax.random.key(self.config.seed), self.tables)
+        return self.program("initial", initial)(jax.random.key(self.config.seed), self.tables)
+
+    def first_problem(self, data: Dataset) -> Problem:
+        validate, tables = partial(self.validate, split=data.validation), (self.tables, jnp.asarray(self.logit_scale))
+        return Problem(
+            self.simulated_loss, self.initial_params(), data.train, self.config, validate, tables, project=self.project
+        )
+
+    @classmethod
+    def traced_settings(cls, config: MetasurfaceConfig) -> tuple[str, ...]:
+        # The distance to a detector of some size decides how finely it is sampled.
+        distance = () if config.detector_size_um else ("detector_distance_um",)
+        return *super().traced_settings(config), "logit_scale", "source_distance_um", "detector_spread", *distance
 
     def train(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
         config = self.config
@@ -140,19 +158,25 @@ class MetasurfaceRecipe(OneLayerRecipe[MetasurfaceConfig]):
         if self.hardware is not None:
             params, metrics = self.learn_on_hardware(data, checkpoints)
             return params, counts | metrics
-        validate = partial(self.validate, split=data.validation)
-        options: dict[str, Any] = {"tables": self.tables, "project": self.project, "checkpoints": checkpoints}
-        return fit(self.simulated_loss, self.initial_params(), data.train, config, validate=validate, **options), counts
+        return self.first_problem(data).solve(checkpoints), counts
 
-    def light_budget(self, params: PyTree, images: np.ndarray, photons: float) -> Metrics:
+    def throughput(self, params: PyTree, images: np.ndarray) -> float:
         """The source's light is split evenly between the surfaces. A point detector counts as one pitch square."""
         config, images = self.config, images[:THROUGHPUT_IMAGES]
-        light = jax.jit(partial(self.light, errors=self.errors))(params, self.tables, images, jax.random.key(0))
+        shine = self.program("light", partial(self.light, errors=self.errors))
+        light = shine(params, self.tables, images, jax.random.key(0))
         gain = diffraction.absolute_gain(
             config.wavelength_um, config.aperture_area_um2, (config.detector_size_um or config.pitch_um) ** 2
         )
-        throughput = gain * np.sum(light, dtype=float) / config.surfaces / max(images.sum(dtype=float), 1e-30)
-        return config.budget_metrics(float(throughput), config.wavelength_um, photons)
+        return float(gain * np.sum(light, dtype=float) / config.surfaces / max(images.sum(dtype=float), 1e-30))
+
+    def light_needed(self, throughput: float, photons: float) -> Metrics:
+        return self.config.budget_metrics(throughput, self.config.wavelength_um, photons)
+
+    def inventory(self, params: PyTree) -> Inventory:
+        return Inventory(
+            count_values(params), {"aperture": params["phase_rad"].size, "detector": self.shapes.output_shape[0]}
+        )
 
     def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:
         budget = self.light_budget(params, test.inputs, self.config.photons) if self.hardware is None else {}

@@ -5,13 +5,14 @@ from typing import Any, ClassVar
 
 from optisim.errors import OptisimError
 from optisim.experiments.bench import BenchConfig
+from optisim.experiments.light_budget import LightBudget
 from optisim.experiments.power import PowerTable
 from optisim.layers.ring_chip import RingChip
 from optisim.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class MicroringConfig(PowerTable, RingChip, BenchConfig):
+class MicroringConfig(PowerTable, RingChip, LightBudget, BenchConfig):
     """A CNN whose convolutions run on microring weight banks, pruned to save rings."""
 
     system = "microring"

@@ -1,5 +1,7 @@
 """A CNN that is trained digitally, pruned, fine-tuned through ring banks and tested on them."""
 
+import math
+import statistics
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -13,11 +15,12 @@ from matplotlib.figure import Figure
 
 from optisim.console import say
 from optisim.data import Dataset, DataSpec, Split
-from optisim.errors import OptisimError, require_memory
+from optisim.errors import OptisimError
 from optisim.experiments.bench import OneLayerRecipe
+from optisim.experiments.light_budget import PHOTONS
 from optisim.experiments.microring.config import MicroringConfig
 from optisim.experiments.power import device_counts
-from optisim.experiments.recipe import Errors, Imperfection, Metrics, accuracy
+from optisim.experiments.recipe import Errors, Imperfection, Inventory, Metrics, accuracy, count_values
 from optisim.export import long_table
 from optisim.hardware.protocol import Shapes
 from optisim.hardware.ring_rig import RingRig
@@ -26,10 +29,12 @@ from optisim.layers.convolution import pooled
 from optisim.layers.device import Device
 from optisim.layers.microring import layer_number
 from optisim.layers.ring_chip import Programmed, RingChip
-from optisim.learning.loop import Step, Training, fit
+from optisim.layers.ring_detectors import detected_convolution, passed_share
+from optisim.learning.loop import Problem, Step, Training
 from optisim.learning.objectives import cross_entropy, in_batches, random_shift
 from optisim.learning.pruning import kernel_counts, network_for, prune, taylor_importance
 from optisim.learning.surrogates.rings import RingSurrogate
+from optisim.physics.numerics import is_on, salted
 from optisim.report import microring as pictures
 from optisim.runs.checkpoint import Checkpoints
 
@@ -48,7 +53,7 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
         if min(height, width) < 2 ** len(config.kernels):
             raise OptisimError(f"{height}×{width} images are too small to be halved by {len(config.kernels)} layers")
         maps = sum(count * height * width / 4**i for i, count in enumerate(config.kernels))
-        require_memory(
+        self.require_memory(
             16 * maps * (max(config.batch_size, 500) + len(spec.class_names)), "this network", "use fewer kernels"
         )
         self.chip, kernels = config.part(RingChip), config.keep_kernels or config.kernels[0]
@@ -61,10 +66,38 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
             "temperature_k": Imperfection((0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)),
             "unseen_scatter_um": Imperfection((1e-6, 2e-6, 5e-6, 1e-5, 2e-5, 5e-5, 1e-4)),
             "tuning_bits": Imperfection((12, 10, 9, 8, 7, 6, 5), off=24, random=False),
+            "photons": PHOTONS,
         }
 
     def perturbed(self, params: PyTree, tables: None, images: Array, key: PRNGKeyArray, errors: Errors) -> Array:
-        return _logits(self.on_chip(params, key, errors)[0], images)
+        realised, banks = self.on_chip(params, key, errors)
+        if not is_on(errors["photons"]):
+            return _logits(realised, images)
+        products = []
+        for i, (name, passed) in enumerate(self._passed(banks).items()):
+            measure = partial(
+                self.config.measured, jax.random.fold_in(salted(key, images), i), photons=errors["photons"]
+            )
+            gain = self.chip.targets(jnp.asarray(params[name]["kernel"]))[1]
+            products.append(detected_convolution(self.chip, passed, gain, measure))
+        with jax.default_matmul_precision("highest"):
+            return network_for(params).clone(fused=False).apply({"params": realised}, images, products=products)  # type: ignore[return-value]
+
+    def _passed(self, banks: dict[str, Programmed]) -> dict[str, Array]:
+        names = (f"Conv_{i}" for i in range(len(banks)))
+        return {name: passed_share(self.chip, banks[name], layer_number((name,))) for name in names}
+
+    def throughput(self, params: PyTree, images: np.ndarray) -> float:
+        """From the modulators on, with lossless splitters: the harmonic mean over layers of the channels' mean."""
+        return statistics.harmonic_mean(float(share.mean()) for share in self._passed(self.on_chip(params)[1]).values())
+
+    def light_needed(self, throughput: float, photons: float) -> Metrics:
+        return self.config.budget_metrics(throughput, self.chip.channel_um.mean(), photons, len(self.config.kernels))
+
+    def inventory(self, params: PyTree) -> Inventory:
+        # On hardware the banks' controls stand for the kernel, which is no longer trained.
+        unused = params["Conv_0"]["kernel"].size if "banks" in params else 0
+        return Inventory(count_values(params) - unused, self.power_metrics(params)["devices"])
 
     def _unseen_rad(self, key: PRNGKeyArray, errors: Errors, layer: int, kernel: Array) -> Array:
         """One temperature for the whole chip, and scatter for each ring."""
@@ -92,6 +125,8 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
         return in_batches(partial(_logits, params), images, 500)
 
     def simulated_scores(self, params: PyTree, images: np.ndarray) -> np.ndarray:
+        if self.config.photons:
+            return super().simulated_scores(params, images)
         return self.digital_scores(self.on_chip(params, self.test_key, self.errors)[0], images)
 
     def with_controls(self, params: PyTree) -> PyTree:
@@ -124,9 +159,7 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
     def surrogate(self) -> RingSurrogate:
         return RingSurrogate(self.chip, self.kernel_shape)
 
-    def _fit(
-        self, params: PyTree, data: Dataset, checkpoints: Checkpoints, stage: str, on_chip: bool, **changes: Any
-    ) -> PyTree:
+    def _problem(self, params: PyTree, data: Dataset, stage: str, on_chip: bool, **changes: Any) -> Problem:
         def loss(params: PyTree, tables: None, batch: Split, step: Step) -> tuple[Array, Array]:
             images = random_shift(step, batch.inputs, 0 if on_chip else self.config.shift_pixels)
             logits = self.perturbed(params, None, images, step.key, self.errors) if on_chip else _logits(params, images)
@@ -138,23 +171,17 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
 
         training = self.config.part(Training).replace(**changes)
         optimiser = optax.adamw(training.learning_rate, weight_decay=WEIGHT_DECAY)
-        return fit(
-            loss,
-            params,
-            data.train,
-            training,
-            optimiser=optimiser,
-            validate=validate,
-            checkpoints=checkpoints,
-            stage=stage,
-        )
+        return Problem(loss, params, data.train, training, validate, optimiser=optimiser, stage=stage)
+
+    def first_problem(self, data: Dataset) -> Problem:
+        model = ConvNet(self.config.kernels, len(self.class_names), self.config.kernel_size)
+        initial = jax.jit(model.init)(jax.random.key(self.config.seed), data.train.inputs[:1])["params"]
+        return self._problem(initial, data, f"{sum(self.config.kernels)}-kernels", False)
 
     def pruning_stages(self, data: Dataset, checkpoints: Checkpoints) -> Iterator[tuple[PyTree, PyTree]]:
         """The digital network at each size, before and after its fine-tuning."""
         config, count = self.config, sum(self.config.kernels)
-        model = ConvNet(config.kernels, len(self.class_names), config.kernel_size)
-        initial = jax.jit(model.init)(jax.random.key(config.seed), data.train.inputs[:1])["params"]
-        params = self._fit(initial, data, checkpoints, f"{count}-kernels", False)
+        params = self.first_problem(data).solve(checkpoints)
         yield params, params
         while config.keep_kernels and count > config.keep_kernels:
             removed = min(config.prune_step, count - config.keep_kernels)
@@ -167,25 +194,26 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
             if count == config.keep_kernels:
                 # The last few kernels must change a lot to do the work of all, and they are cheap to train.
                 changes |= {"epochs": 6 * config.epochs, "learning_rate": 3 * config.learning_rate}
-            params = self._fit(pruned, data, checkpoints, f"{count}-kernels", False, **changes)
+            params = self._problem(pruned, data, f"{count}-kernels", False, **changes).solve(checkpoints)
             yield pruned, params
 
-    def fine_tune_on_banks(
-        self, params: PyTree, data: Dataset, checkpoints: Checkpoints, stage: str = "banks"
-    ) -> PyTree:
+    def problem_on_banks(self, params: PyTree, data: Dataset) -> Problem:
         changes = {"epochs": self.config.bank_epochs, "learning_rate": self.config.learning_rate / 10}
-        return self._fit(params, data, checkpoints, stage, True, **changes)
+        return self._problem(params, data, "banks", True, **changes)
 
     def train(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
         if self.hardware is not None:
             return self.learn_on_hardware(data, checkpoints)
         *_, (_, params) = self.pruning_stages(data, checkpoints)
-        return self.fine_tune_on_banks(params, data, checkpoints) if self.config.bank_epochs else params, {}
+        return self.problem_on_banks(params, data).solve(checkpoints) if self.config.bank_epochs else params, {}
 
     def power_metrics(self, params: PyTree) -> Metrics:
         kernels = [params[f"Conv_{i}"]["kernel"] for i in range(len(self.config.kernels))]
         counts = device_counts(self.chip, [(kernel[..., 0].size, kernel.shape[-1]) for kernel in kernels])
-        return {"kernels": sum(kernel_counts(params)), **self.config.power_metrics(counts)}
+        return {
+            "kernels": sum(kernel_counts(params)),
+            **self.config.power_metrics(counts, math.prod(self.shapes.input_shape)),
+        }
 
     def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:
         if self.hardware is not None:
@@ -199,6 +227,7 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
             "unreached_weights": unreached,
             "largest_weight_miss": max(float(np.abs(layer.miss).max()) for layer in banks),
             **self.power_metrics(params),
+            **self.light_budget(params, test.inputs, self.config.photons),
         }
 
     def figures(self, params: PyTree, data: Dataset) -> dict[str, Figure]:

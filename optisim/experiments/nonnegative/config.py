@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from optisim.errors import OptisimError
+from optisim.experiments.light_budget import LightBudget
 from optisim.experiments.power import PowerTable
-from optisim.experiments.recipe import Config
 from optisim.layers.signed import Activation, Architecture
 from optisim.settings import setting
 
@@ -12,7 +13,7 @@ Optics = Literal["ideal", "attenuators", "drop-rings", "balanced-rings"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class NonNegativeConfig(PowerTable, Config):
+class NonNegativeConfig(PowerTable, LightBudget):
     """An MLP, CNN or RNN with no negative weight, bias or signal."""
 
     system = "nonnegative"
@@ -36,6 +37,7 @@ class NonNegativeConfig(PowerTable, Config):
     detector_noise: float = setting(
         0.0, "standard deviation of each reading, as a share of its layer's full scale", at_least=0
     )
+    wavelength_um: float = setting(1.55, "the light's wavelength, for the energy of its photons", above=0)
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "quick": {"epochs": 5, "batch_size": 50, "learning_rate": 0.002},
@@ -45,7 +47,13 @@ class NonNegativeConfig(PowerTable, Config):
         "scratch": {"from_scratch": True, "epochs": 10, "batch_size": 200, "outer_rate": 0.1, "inner_rate": 300.0},
     }
 
+    def check(self) -> None:
+        super().check()
+        if self.photons and self.optics == "balanced-rings":
+            raise OptisimError("photons are counted on two-rail optics only: use detector_noise with balanced-rings")
+
     def check_effects(self) -> None:
+        super().check_effects()
         if self.optics != "attenuators":
             self.refuse_unused("extinction_db", "attenuator_bits", unless="optics is attenuators")
         if self.update != "multiplicative":

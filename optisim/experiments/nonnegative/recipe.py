@@ -1,6 +1,8 @@
 """Train a signed network, convert it, and go on training it without signs."""
 
+import math
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,16 +13,17 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from matplotlib.figure import Figure
 
 from optisim.data import Dataset, DataSpec, Split
-from optisim.errors import OptisimError, require_memory
+from optisim.errors import OptisimError
+from optisim.experiments.light_budget import PHOTONS
 from optisim.experiments.nonnegative.config import NonNegativeConfig
 from optisim.experiments.power import device_counts
-from optisim.experiments.recipe import Errors, Imperfection, Metrics, Recipe, accuracy
+from optisim.experiments.recipe import Errors, Imperfection, Inventory, Metrics, Recipe, accuracy, count_values
 from optisim.export import long_table
 from optisim.layers.nonnegative import NonNegativeNetwork, signed_bias, two_rail_layer
 from optisim.layers.nonnegative_optics import on_attenuators, on_balanced_banks, on_drop_ports
 from optisim.layers.ring_chip import RingChip
 from optisim.layers.signed import SignedNetwork
-from optisim.learning.loop import Step, Training, fit
+from optisim.learning.loop import Problem, Step, Training
 from optisim.learning.multiplicative import clipped_sgd, multiplicative
 from optisim.learning.nonnegative import LayerReport, convert, measure
 from optisim.learning.objectives import cross_entropy, in_batches
@@ -29,6 +32,7 @@ from optisim.report.figures import panels, show
 from optisim.runs.checkpoint import Checkpoints
 
 CALIBRATION_IMAGES = 1000
+THROUGHPUT_IMAGES = 100
 
 
 class NonNegativeRecipe(Recipe[NonNegativeConfig]):
@@ -42,12 +46,13 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
             raise OptisimError(f"{height}×{width} images are too small to be halved by {len(widths)} layers")
         self.model = SignedNetwork(config.architecture, config.activation, widths, len(spec.class_names))
         shapes = jax.eval_shape(self.model.init, jax.random.key(0), jnp.zeros((1, *spec.image_shape)))
-        positions = {"mlp": 1, "cnn": height * width, "rnn": height}[config.architecture]
-        signals = max(config.batch_size, CALIBRATION_IMAGES) * positions * sum(widths)
-        require_memory(
+        self.positions = {"mlp": 1, "cnn": height * width, "rnn": height}[config.architecture]
+        signals = max(config.batch_size, CALIBRATION_IMAGES) * self.positions * sum(widths)
+        self.require_memory(
             80 * sum(leaf.size for leaf in jax.tree.leaves(shapes)) + 20 * signals, "this network", "use smaller layers"
         )
         self.network = NonNegativeNetwork(self.model)
+        self._signed: Any = jax.jit(self.model.apply)
         self._apply, self._jitted_noisy = jax.jit(self.network.apply), jax.jit(self._noisy)
 
     def on_optics(self, params: PyTree, extinction_db: Any = None) -> tuple[PyTree, dict[str, Array]]:
@@ -67,15 +72,25 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
         }
 
     def _noisy(
-        self, optics: tuple[PyTree, dict[str, Array]], images: Array, key: PRNGKeyArray, noise: Any, **options: Any
+        self,
+        optics: tuple[PyTree, dict[str, Array]],
+        images: Array,
+        key: PRNGKeyArray,
+        noise: Any,
+        photons: Any,
+        **options: Any,
     ) -> Array:
         layers, full_scale = optics
         spreads = {name: noise * top for name, top in full_scale.items()} if is_on(noise) else None
-        return self.network.apply(layers, images, noise=spreads, key=key, **options)
+        detect = partial(self.config.measured, photons=photons) if is_on(photons) else None
+        return self.network.apply(layers, images, noise=spreads, detect=detect, key=key, **options)
 
     def noisy_scores(self, optics: tuple[PyTree, dict[str, Array]], images: np.ndarray, noise: float) -> np.ndarray:
         key = jax.random.key(self.config.seed)
-        return in_batches(partial(self._jitted_noisy, optics, key=key, noise=noise or None), images)
+        return in_batches(
+            partial(self._jitted_noisy, optics, key=key, noise=noise or None, photons=self.config.photons or None),
+            images,
+        )
 
     def scores(self, params: PyTree, images: np.ndarray) -> np.ndarray:
         return self.noisy_scores(self.on_optics(params), images, self.config.detector_noise)
@@ -84,7 +99,8 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
         noise = {"detector_noise": Imperfection((1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2))}
         # An ideal run is swept as attenuators. Switched off, their extinction is 100 dB.
         extinction = {"extinction_db": Imperfection((30, 20, 10, 6, 3, 1), off=100, random=False)}
-        return noise | (extinction if self.config.optics in ("ideal", "attenuators") else {})
+        photons = {} if self.config.optics == "balanced-rings" else {"photons": PHOTONS}
+        return noise | (extinction if self.config.optics in ("ideal", "attenuators") else {}) | photons
 
     @property
     def errors(self) -> Errors:
@@ -92,26 +108,30 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
 
     def perturbed(self, params: PyTree, tables: None, images: Array, key: PRNGKeyArray, errors: Errors) -> Array:
         swept = errors["extinction_db"] if isinstance(errors.get("extinction_db"), jax.Array) else None
-        return self._noisy(self.on_optics(params, swept), images, key, errors["detector_noise"], warn=False)
+        return self._noisy(
+            self.on_optics(params, swept), images, key, errors["detector_noise"], errors.get("photons"), warn=False
+        )
+
+    def initial_variables(self, data: Dataset) -> PyTree:
+        return jax.jit(self.model.init)(jax.random.key(self.config.seed), data.train.inputs[:1])
+
+    def first_problem(self, data: Dataset) -> Problem | None:
+        def logits(variables: PyTree, images: Array, key: PRNGKeyArray) -> Array:
+            return self._signed(variables, images)
+
+        if self.config.from_scratch:
+            return None
+        return self._problem(logits, self.initial_variables(data), data, self.config, stage="signed")
 
     def train(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
-        config, metrics = self.config, {}
-        variables = jax.jit(self.model.init)(jax.random.key(config.seed), data.train.inputs[:1])
-        signed: Any = jax.jit(self.model.apply)
-        if not config.from_scratch:
-            variables = self._fit(
-                lambda variables, images, key: signed(variables, images),
-                variables,
-                data,
-                config,
-                checkpoints=checkpoints,
-                stage="signed",
-            )
+        config, metrics, signed = self.config, {}, self.first_problem(data)
+        variables = signed.solve(checkpoints) if signed else self.initial_variables(data)
         sample = data.train.inputs[np.random.default_rng(0).permutation(data.train.size)[:CALIBRATION_IMAGES]]
         _, layers, converted = convert(self.model, variables, sample)
         if not config.from_scratch:
             before, after = (
-                in_batches(f, data.test.inputs) for f in (partial(signed, variables), partial(self._apply, layers))
+                in_batches(f, data.test.inputs)
+                for f in (partial(self._signed, variables), partial(self._apply, layers))
             )
             metrics = {
                 "signed_accuracy": accuracy(before, data.test.targets),
@@ -119,7 +139,8 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
                 "conversion_agreement": accuracy(after, before.argmax(axis=1)),
             }
         if epochs := config.epochs if config.from_scratch else config.fine_tune_epochs:
-            layers = self._train_without_signs(layers, _full_scales(converted), data, epochs, checkpoints)
+            problem, whole = self.problem_without_signs(layers, converted, data, epochs)
+            layers = whole(problem.solve(checkpoints))
         report = measure(self.network, layers, sample)[1]
         params = {"layers": layers, **_full_scales(report)}
         described = {
@@ -130,7 +151,7 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
             "largest_range_bits": max(layer.range_bits for layer in report.values()),
         }
 
-    def _fit(self, logits: Any, params: PyTree, data: Dataset, training: Training, **options: Any) -> PyTree:
+    def _problem(self, logits: Any, params: PyTree, data: Dataset, training: Training, **options: Any) -> Problem:
         def loss(params: PyTree, tables: None, batch: Split, step: Step) -> tuple[Array, Array]:
             return cross_entropy(logits(params, batch.inputs, step.key), batch.targets)
 
@@ -138,16 +159,18 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
             scores = in_batches(partial(logits, params, key=jax.random.key(0)), data.validation.inputs)
             return {"accuracy": accuracy(scores, data.validation.targets)}
 
-        return fit(loss, params, data.train, training, validate=validate, **options)
+        return Problem(loss, params, data.train, training, validate, **options)
 
-    def _train_without_signs(
-        self, layers: PyTree, scales: PyTree, data: Dataset, epochs: int, checkpoints: Checkpoints
-    ) -> PyTree:
-        """Plainly, a step in W⁻ also moves the response by α times its sum, which swamps the signal.
+    def problem_without_signs(
+        self, layers: PyTree, converted: dict[str, LayerReport], data: Dataset, epochs: int
+    ) -> tuple[Problem, Callable]:
+        """The problem, and the function that makes whole layers of its solution.
+
+        Plainly, a step in W⁻ also moves the response by α times its sum, which swamps the signal.
 
         With `rebalance` the trained bias is the signed one, as two non-negative parts, and b′ and c follow from it.
         """
-        config = self.config
+        config, scales = self.config, _full_scales(converted)
 
         def trained_part(layer: PyTree) -> PyTree:
             rails, bias = {name: layer[name] for name in ("direct", "inverted")}, signed_bias(layer)
@@ -178,15 +201,13 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
             params = {"layers": whole(trained), **scales}
             full_scale = scales["signed_full_scale" if config.optics == "balanced-rings" else "full_scale"]
             optics = self.on_optics(params) if config.optics == "attenuators" else (params["layers"], full_scale)
-            return self._noisy(optics, images, key, config.detector_noise, warn=False)
+            return self._noisy(optics, images, key, config.detector_noise, config.photons, warn=False)
 
         start, training = (
             {name: trained_part(layer) for name, layer in layers.items()},
             config.part(Training).replace(epochs=epochs),
         )
-        return whole(
-            self._fit(logits, start, data, training, optimiser=optimiser, checkpoints=checkpoints, stage="non-negative")
-        )
+        return self._problem(logits, start, data, training, optimiser=optimiser, stage="non-negative"), whole
 
     def device_metrics(self, params: PyTree) -> Metrics:
         """Two rails double the weights and modulators. An attenuator is given a tuned ring's power."""
@@ -198,7 +219,35 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
             # In free space one detector gathers all of a neuron's light.
             counts["ring"] = sum(2 * inputs * neurons for inputs, neurons in sizes)
             counts["detector"] = counts["amplifier"] = counts["adc"]
-        return self.config.power_metrics(counts)
+        return self.config.power_metrics(counts, self.positions)
+
+    def throughput(self, params: PyTree, images: np.ndarray) -> float | None:
+        """From the modulators on, as the harmonic mean over exposures.
+
+        Both rails are split evenly between the neurons, the largest weight is clear, and the bias's light is not lost.
+        """
+        if self.config.optics == "balanced-rings":
+            return None
+        layers, losses = jax.device_get(self.on_optics(params)[0]), []
+
+        def watch(name: str, inputs: np.ndarray, reading: np.ndarray) -> None:
+            layer = layers[name]
+            clear = max(layer["direct"].max(), layer["inverted"].max())
+            emitted = clear * np.broadcast_to(layer["ceiling"], layer["direct"].shape[:-1]).sum() + layer["bias"].mean()
+            losses.append(float(emitted / (np.mean(reading) + 1e-30)))
+
+        jax.jit(partial(self.network.apply, watch=watch, warn=False))(layers, images[:THROUGHPUT_IMAGES])
+        jax.effects_barrier()
+        return len(losses) / max(math.fsum(losses), 1e-30)
+
+    def light_needed(self, throughput: float, photons: float) -> Metrics:
+        steps = self.spec.image_shape[0] if self.config.architecture == "rnn" else 1
+        exposures = steps * len(self.config.widths) + 1
+        return self.config.budget_metrics(throughput, self.config.wavelength_um, photons, exposures)
+
+    def inventory(self, params: PyTree) -> Inventory:
+        trained = [layer[name] for layer in params["layers"].values() for name in ("direct", "inverted", "bias")]
+        return Inventory(count_values(trained), self.device_metrics(params)["devices"])
 
     def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:
         parts = (test.inputs[i : i + CALIBRATION_IMAGES] for i in range(0, test.size, CALIBRATION_IMAGES))
@@ -207,7 +256,8 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
             measure(self.network, params["layers"], part)[1] for part in parts if self.config.activation == "relu"
         ]
         clipped = sum(layer.clipped for report in reports for layer in report.values())
-        return super().evaluate(params, test, scores) | {"clipped_inputs": clipped} | self.device_metrics(params)
+        costs = self.device_metrics(params) | self.light_budget(params, test.inputs, self.config.photons)
+        return super().evaluate(params, test, scores) | {"clipped_inputs": clipped} | costs
 
     def figures(self, params: PyTree, data: Dataset) -> dict[str, Figure]:
         figure, axes = panels(2 * len(params["layers"]), 2)

@@ -14,6 +14,8 @@ class Surrogate(ABC):
     """A model `g(z)(inputs, controls)` of the hardware. `z` is fitted; `tables` are its constants."""
 
     learning_rate = 0.03
+    # The noise that the p-steps add, in mean absolute errors of the fit. 1.25 of them is a standard deviation.
+    caution = 1.25
 
     @abstractmethod
     def start(self, key: PRNGKeyArray, camera: Camera, captures: list[Capture]) -> tuple[PyTree, PyTree]:

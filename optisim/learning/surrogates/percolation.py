@@ -13,6 +13,8 @@ from optisim.physics.percolation import firing_probability
 
 
 class PercolationSurrogate(Surrogate):
+    caution = 0.0  # its few trials already make it noisier than the hardware
+
     def __init__(self, wiring: Array, connectivity: int, bits: int) -> None:
         self.wiring, self.connectivity, self.bits = wiring, connectivity, bits
 

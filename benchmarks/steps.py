@@ -1,0 +1,52 @@
+"""Measuring the training step that `optisim train` runs."""
+
+import resource
+import subprocess
+import sys
+import tempfile
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from timing import seconds
+
+from optisim.experiments import recipe_for
+
+
+def built(config):
+    """A recipe and its data."""
+    recipe_type = recipe_for(config.system)
+    data = recipe_type.load_data(config)
+    recipe = recipe_type(config, data.spec)
+    recipe.prepare()
+    return recipe, data
+
+
+def first_problem(config):
+    recipe, data = built(config)
+    return recipe.first_problem(data)
+
+
+def step_timer(problem, steps):
+    """Seconds for one step: forward, gradient and the optimiser's update."""
+    optimisation, batches = problem.optimisation(), problem.batches(0)[:steps]
+    state, data = optimisation.start(problem.params), jax.device_put(problem.data)
+    run = partial(optimisation.run, state, problem.tables, data, batches, problem.key)
+    return lambda: seconds(run) / len(batches)
+
+
+def step_bytes(problem):
+    """The device memory that the compiler plans for a step, with its tables, without the data set."""
+    optimisation = problem.optimisation()
+    carry, data = (optimisation.start(problem.params), jnp.zeros(2)), jax.device_put(problem.data)
+    lowered = optimisation.steps.lower(carry, problem.tables, data, problem.batches(0), problem.key, 0, 1)
+    memory, data_bytes = lowered.compile().memory_analysis(), sum(part.nbytes for part in data)
+    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes - data_bytes
+
+
+def peak_gigabytes(*train_flags):
+    """The largest resident size of `optisim train` with these flags."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "optisim", "train", *map(str, train_flags), "--out", folder]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+    return round(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9, 2)

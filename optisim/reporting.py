@@ -1,0 +1,179 @@
+"""One page about some runs: their designs, pictures and tolerances, and how they compare."""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from optisim.console import say
+from optisim.errors import OptisimError
+from optisim.report import figures
+from optisim.report.page import Html, document, element, picture, table
+from optisim.report.tables import metric_rows
+from optisim.run import Run, load_run
+from optisim.runs.files import check_target, write_rows, write_text
+from optisim.tolerances import Tolerances, tolerance
+
+# A first look, in a fraction of the time that `optisim tolerance` takes by default.
+DRAWS, IMAGES = 8, 500
+ENERGY_NOTE = (
+    "Light is what the source must emit for one inference: at the run's own photons, or else at the fewest tried that "
+    "cost under one point. Electronics is the power table's total over the time of one inference, and the table's "
+    "defaults are partly illustrative. A dash is not modelled, or not measured."
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    run: Run
+    tolerances: Tolerances | None
+    about_tolerances: str
+
+    @property
+    def tested_on(self) -> str:
+        hardware = self.run.config.hardware_name
+        return {"": "simulator", "simulated": "simulated rig"}.get(hardware, f"hardware {hardware}")
+
+    @property
+    def photons(self) -> float | None:
+        sweep = self.tolerances.sweeps.get("photons") if self.tolerances else None
+        return getattr(self.run.config, "photons", 0) or (sweep.limit if sweep else None)
+
+    def comparison(self) -> dict[str, Any]:
+        run, throughput = self.run, self.run.metrics.get("throughput")
+        parameters, devices = run.recipe.inventory(run.params)
+        light = run.recipe.light_needed(throughput, self.photons) if throughput and self.photons else {}
+        return {
+            "run": self.name,
+            "system": run.config.system,
+            "data": Path(run.config.data).name,
+            "tested_on": self.tested_on,
+            "test_accuracy": run.metrics["test_accuracy"],
+            "parameters": parameters,
+            "devices": ", ".join(f"{count:,} {kind}{'s' * (count != 1)}" for kind, count in devices.items()),
+            "detected_photons": self.photons if light else None,
+            "light_energy_pj": light.get("light_energy_pj"),
+            "total_power_mw": run.metrics.get("total_power_mw"),
+            "energy_pj": run.metrics.get("energy_pj"),
+        }
+
+
+def write_report(
+    runs: Run | str | Path | Iterable[Run | str | Path],
+    to: str | Path = "report.html",
+    *,
+    data: str | Path | None = None,
+    tolerances: bool = True,
+    overwrite: bool = False,
+) -> Path:
+    """Write a self-contained `.html` page, or the comparison alone as `.csv`. The runs' folders are only read.
+
+    A run's saved tolerances are shown. With `tolerances`, a run that has none is measured briefly, on `data` if given.
+    """
+    to = Path(to)
+    suffix = check_target(to, [".html", ".csv"], overwrite)
+    given = [runs] if isinstance(runs, Run | str | Path) else list(runs)
+    opened = [run if isinstance(run, Run) else load_run(run) for run in given]
+    if not opened:
+        raise OptisimError("a report needs at least one run")
+    entries = [
+        Entry(name, run, *_tolerances(run, data, tolerances)) for name, run in zip(_names(opened), opened, strict=True)
+    ]
+    if suffix == ".csv":
+        write_rows(to, [entry.comparison() for entry in entries])
+    else:
+        title = entries[0].name if len(entries) == 1 else f"{len(entries)} runs compared"
+        sections = (_section(number, entry) for number, entry in enumerate(entries))
+        write_text(to, document(f"optisim: {title}", element("h1", title), _comparison(entries), *sections))
+    return to
+
+
+def _names(runs: list[Run]) -> list[str]:
+    """As little of each path as tells them apart, since pages get passed on."""
+    paths = [Path(os.path.normpath(run.path.absolute())) for run in runs]
+    depth = 1
+    while len({path.parts[-depth:] for path in paths}) < len(set(paths)):
+        depth += 1
+    return [Path(*path.parts[-depth:]).as_posix() for path in paths]
+
+
+def _tolerances(run: Run, data: str | Path | None, measure: bool) -> tuple[Tolerances | None, str]:
+    if (run.path / "tolerance.csv").is_file() and (saved := Tolerances.load(run.path)).sweeps:
+        return saved, "As optisim tolerance saved them."
+    if run.config.hardware_name:
+        return None, "A run that was trained on hardware has none: the simulator lacks that hardware's faults."
+    if not measure:
+        return None, "Not measured. optisim tolerance measures them."
+    say(f"measuring the tolerances of {run.path}")
+    try:
+        return tolerance(run, data=data, draws=DRAWS, images=IMAGES), f"From {DRAWS} draws on up to {IMAGES} images."
+    except OptisimError as error:
+        if data:
+            raise
+        say(f"they were not measured: {error}")
+        return None, "They could not be measured. optisim tolerance says why."
+
+
+def _comparison(entries: list[Entry]) -> Html:
+    columns = {
+        "system": ("system", "{}"),
+        "data": ("data", "{}"),
+        "tested_on": ("tested on", "{}"),
+        "test_accuracy": ("test accuracy", "{:.2%}"),
+        "parameters": ("trained parameters", "{:,}"),
+        "devices": ("devices", "{}"),
+        "light_energy_pj": ("light energy (pJ)", "{:.3g}"),
+        "energy_pj": ("electronics energy (pJ)", "{:.3g}"),
+    }
+    rows = [
+        [element("a", found["run"], href=f"#run-{number}")]
+        + ["–" if found[key] is None else form.format(found[key]) for key, (_, form) in columns.items()]
+        for number, found in enumerate(entry.comparison() for entry in entries)
+    ]
+    header = ["run", *(name for name, _ in columns.values())]
+    return element("div", table(header, rows), element("p", ENERGY_NOTE, class_="note"))
+
+
+def _section(number: int, entry: Entry) -> Html:
+    run = entry.run
+    settings = [(field, getattr(run.config, field.name)) for field in dataclasses.fields(run.config)]
+
+    def listed(chosen: bool) -> Html:
+        rows = [
+            (field.name, _shown(field.name, value), field.metadata["help"])
+            for field, value in settings
+            if (value != field.default) == chosen
+        ]
+        return table(("setting", "value", "meaning"), rows)
+
+    defaults = element("details", element("summary", "Settings at their defaults"), listed(False))
+    classes = [element("p", "Classes: ", ", ".join(run.recipe.class_names))] if run.recipe.class_names else []
+    design = element("div", element("h3", "Design"), listed(True), defaults, *classes)
+    results = element("div", element("h3", "Results"), table(("figure", "value"), metric_rows(run.metrics)))
+    pictures = (picture(run.picture(name)._repr_png_() or b"", name.replace("_", " ")) for name in run.pictures)
+    measured = []
+    if entry.tolerances:
+        drawn = picture(figures.png_bytes(entry.tolerances.figure()), "accuracy against each imperfection")
+        measured = [table(*entry.tolerances.limits()), drawn]
+    return element(
+        "section",
+        element("h2", entry.name),
+        element("p", f"{type(run.config).__doc__} Tested on the {entry.tested_on}."),
+        element("div", design, results, class_="row"),
+        element("h3", "Pictures"),
+        element("div", *pictures, class_="row"),
+        element("h3", "Tolerances"),
+        element("p", entry.about_tolerances, class_="note"),
+        *measured,
+        id=f"run-{number}",
+    )
+
+
+def _shown(name: str, value: Any) -> str:
+    """A file is shown by its name, without the folders of the user's machine."""
+    if isinstance(value, tuple):
+        return " ".join(map(str, value))
+    return Path(value).name if name in ("data", "positions") else str(value)

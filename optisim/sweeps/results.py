@@ -1,0 +1,177 @@
+"""What a sweep found, as tables and plots."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from optisim.report import figures
+from optisim.report.tables import markdown_table
+from optisim.runs.files import write_rows
+from optisim.sweeps.grid import Grid, Point, is_number
+from optisim.sweeps.scaling import FEWEST_SIZES, Estimate, ScalingLaw, fit_scaling_law
+
+ACCURACIES = ("validation_accuracy", "test_accuracy")
+
+
+class Outcome(NamedTuple):
+    point: Point
+    run: Path | None
+    metrics: dict[str, Any]
+    error: str
+
+
+@dataclass(frozen=True)
+class SweepResults:
+    grid: Grid
+    outcomes: list[Outcome]
+    path: Path
+
+    @property
+    def failed(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.error]
+
+    @property
+    def finished(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if not outcome.error]
+
+    @property
+    def varied(self) -> list[str]:
+        """The axes that curves can run along: all but the seed, unless that is the only one."""
+        axes = [name for name, places in self.grid.axes.items() if len(places) > 1] or list(self.grid.axes)
+        return [name for name in axes if name != "seed"] or axes
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """A row for each point: its labels and settings, how it ended, and its metrics."""
+        rows = []
+        for point, run, metrics, error in self.outcomes:
+            place = point.labels | {name: value for name, value in point.settings.items() if name not in point.labels}
+            ending = {"status": "failed" if error else "finished", "error": error}
+            ending["run"] = run.relative_to(self.path).as_posix() if run else ""
+            numbers = {name: value for name, value in metrics.items() if is_number(value) and name != "format_version"}
+            rows.append(place | ending | {name: value for name, value in numbers.items() if name not in place})
+        return rows
+
+    @cached_property
+    def scaling_laws(self) -> dict[str, ScalingLaw]:
+        """The law of the test error for each curve along the `scaling_law` axis that has enough sizes."""
+        axis, laws = self.grid.scaling_law, {}
+        for name, curve in self._curves(axis).items() if axis else ():
+            seeds = _grouped(curve, {"seed"} & self.grid.axes.keys()).values()
+            if enough := [_errors(seed, axis) for seed in seeds if len(seed) >= FEWEST_SIZES]:
+                laws[name] = fit_scaling_law(enough)
+        return laws
+
+    def report(self) -> str:
+        """Accuracies as the mean over seeds, with their range, and any scaling laws."""
+        rows = [
+            (*map(str, labels), *(_mean_and_range([outcome.metrics[name] for outcome in seeds]) for name in ACCURACIES))
+            for labels, seeds in _grouped(self.finished, self.varied).items()
+        ]
+        parts = [markdown_table((*self.varied, "validation accuracy", "test accuracy"), rows)]
+        if self.scaling_laws:
+            header = "test error = floor + a·N^(−b)", "floor", "a", "b", "rms misfit", "b = 1"
+            parts.append(markdown_table(header, [_law_row(*law) for law in self.scaling_laws.items()]))
+        elif self.grid.scaling_law:
+            parts.append(f"no scaling law was fitted: it needs {FEWEST_SIZES} finished sizes")
+        return "\n\n".join(parts)
+
+    def figure(self, axis: str | None = None) -> Figure:
+        """Accuracy along an axis, with a curve for each choice on the others and a band over the seeds."""
+        axis = axis or self.varied[0]
+        places = [label for label, _ in self.grid.axes[axis]]
+        numeric = all(map(is_number, places))
+        wide = numeric and min(places) > 0 and max(places) >= 10 * min(places)
+        figure, panels = figures.panels(2, size=(5.6, 4.2))
+        for panel, metric in zip(panels, ACCURACIES, strict=True):
+            curves = {}
+            for name, curve in self._curves(axis).items():
+                found = {
+                    label if numeric else places.index(label): [outcome.metrics[metric] for outcome in seeds]
+                    for (label,), seeds in _grouped(curve, [axis]).items()
+                }
+                curves[name] = sorted(found), [found[x] for x in sorted(found)]
+            labels = {"xlabel": figures.plain(axis), "ylabel": metric.replace("_", " ")}
+            figures.draw_bands(panel, curves, xscale="log" if wide else "linear", **labels)
+            if not numeric:
+                panel.set_xticks(range(len(places)), [figures.plain(str(label)[-24:]) for label in places])
+        return figure
+
+    def scaling_figure(self) -> Figure:
+        axis = self.grid.scaling_law
+        figure, (left, right) = figures.panels(2, size=(5.6, 4.2))
+        for name, law in self.scaling_laws.items():
+            sizes, errors = _errors(self._curves(axis)[name], axis)
+            smooth = np.geomspace(sizes.min(), sizes.max())
+            for panel, floor in ((left, 0), (right, law.floor.value)):
+                label = figures.plain(f"{name or 'fit'}: b = {law.b.value:.2f}")
+                (line,) = panel.loglog(smooth, law.error_at(smooth) - floor, label=label)
+                panel.plot(sizes[errors > floor], errors[errors > floor] - floor, ".", color=line.get_color())
+        for panel, label in ((left, "test error"), (right, "test error above the fitted floor")):
+            panel.set(xlabel=figures.plain(axis), ylabel=label)
+            panel.grid(alpha=0.3)
+        left.legend(fontsize=8)
+        return figure
+
+    def write_table(self) -> None:
+        write_rows(self.path / "sweep.csv", self.rows)
+
+    def save(self) -> None:
+        self.write_table()
+        for number, axis in enumerate(self.varied if self.finished else ()):
+            name = axis if axis.isidentifier() and axis.isascii() else f"axis_{number}"
+            figures.save(self.figure(axis), self.path / f"accuracy_against_{name}.png")
+        if self.scaling_laws:
+            figures.save(self.scaling_figure(), self.path / "scaling_law.png")
+            rows = [{"curve": name, **_law_columns(law)} for name, law in self.scaling_laws.items()]
+            write_rows(self.path / "scaling_law.csv", rows)
+
+    def _curves(self, axis: str) -> dict[str, list[Outcome]]:
+        others = [name for name in self.varied if name != axis]
+        groups = _grouped(self.finished, others)
+        return {", ".join(map(_named, others, labels)): curve for labels, curve in groups.items()}
+
+
+def _named(axis: str, label: Any) -> str:
+    return f"{axis} {label}" if is_number(label) or label in ("true", "false") else label
+
+
+def _grouped(outcomes: Iterable[Outcome], axes: Iterable[str]) -> dict[tuple, list[Outcome]]:
+    groups = defaultdict(list)
+    for outcome in outcomes:
+        groups[tuple(outcome.point.labels[name] for name in axes)].append(outcome)
+    return groups
+
+
+def _errors(outcomes: Sequence[Outcome], axis: str) -> tuple[np.ndarray, np.ndarray]:
+    sizes = np.array([outcome.point.labels[axis] for outcome in outcomes], float)
+    return sizes, 1 - np.array([outcome.metrics["test_accuracy"] for outcome in outcomes])
+
+
+def _mean_and_range(values: list[float]) -> str:
+    return f"{np.mean(values):.2%}" + (f" ({min(values):.2%} to {max(values):.2%})" if len(values) > 1 else "")
+
+
+def _law_row(name: str, law: ScalingLaw) -> tuple[str, ...]:
+    def shown(estimate: Estimate, form: str) -> str:
+        value, low, high = (format(number, form) for number in estimate)
+        return value if np.isnan(estimate.low) else f"{value} ({low} to {high})"
+
+    verdict = "needs seeds" if np.isnan(law.b.low) else "within the interval" if law.b.low <= 1 <= law.b.high else "no"
+    return name, shown(law.floor, ".2%"), shown(law.a, ".3g"), shown(law.b, ".2f"), f"{law.misfit:.1%}", verdict
+
+
+def _law_columns(law: ScalingLaw) -> dict[str, float]:
+    estimates = {"floor": law.floor, "a": law.a, "b": law.b}
+    columns = {
+        name + suffix: number
+        for name, estimate in estimates.items()
+        for suffix, number in zip(("", "_low", "_high"), estimate, strict=True)
+    }
+    return columns | {"misfit": law.misfit}

@@ -1,0 +1,16 @@
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from optisim.experiments import RECIPES
+
+
+@pytest.mark.parametrize("name", [*RECIPES, "hardware"])
+def test_a_notebook_runs_and_shows_pictures(name, tmp_path):
+    notebook = nbformat.read(Path(__file__).parents[1] / "notebooks" / f"{name}.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=600).execute(cwd=tmp_path)
+    nbformat.write(notebook, tmp_path / "executed.ipynb")
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2

@@ -1,0 +1,85 @@
+"""Run folders as release 0.1.0 wrote them (less their pictures) still open, resume and go into a report."""
+
+import csv
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import optisim
+from optisim.experiments import RECIPES
+from optisim.runs.files import read_json, write_json
+
+RELEASED = Path(__file__).parent / "reference" / "format-1"
+HOSTILE = "=1+1<img src=x onerror=alert(1)>&amp;$x$"
+
+
+@pytest.mark.parametrize("system", RECIPES)
+def test_a_released_run_evaluates_as_it_did(system):
+    run = optisim.load_run(RELEASED / system)
+    again = run.evaluate()
+    assert again.keys() == run.metrics.keys()
+    assert again["test_accuracy"] == pytest.approx(run.metrics["test_accuracy"], abs=0.003)
+
+
+def test_a_released_checkpoint_resumes(cli, tmp_path):
+    run = shutil.copytree(RELEASED / "metasurface", tmp_path / "run", ignore=shutil.ignore_patterns("me*", "params*"))
+    cli("train", "metasurface", "--resume", "--out", run)
+    jax.tree.map(
+        np.testing.assert_array_equal, *(optisim.load_run(at).params for at in (run, RELEASED / "metasurface"))
+    )
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+def test_a_report_stands_alone_and_keeps_names_as_text(cli, refused, tmp_path):
+    run = shutil.copytree(RELEASED / "metasurface", tmp_path / HOSTILE)
+    manifest = read_json(run / "run.json")
+    write_json(run / "run.json", manifest | {"class_names": ["<script>x</script>", *"123456789"]})
+    Image.new("L", (5, 5)).save(run / "phase_map.png")
+    Image.new("L", (5, 5)).save(tmp_path / "private.png")
+    (run / "detector_plane.png").symlink_to(tmp_path / "private.png")
+    rows = "imperfection,value,mean,low,high,without", "photons,1e6,0.8,0.8,0.8,0.8", "photons,1e3,0.5,0.4,0.6,0.8"
+    (run / "tolerance.csv").write_text("\n".join(rows))
+    runs, to = [run, *(RELEASED / system for system in list(RECIPES)[1:])], tmp_path / "page.html"
+
+    cli("report", *runs, "--no-tolerances", "--to", to)
+    page = Page(to)
+    assert HOSTILE in page.texts and any("<script>x</script>" in text for text in page.texts)
+    assert "script" not in dict(page.tags) and str(tmp_path) not in "".join(page.texts)
+    links = [value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")]
+    assert sum(link.startswith("data:image/png") for link in links) == 2 == len(links) - len(runs)
+    assert "exists" in refused("report", run, "--to", to)
+
+    cli("report", *runs, "--no-tolerances", "--to", tmp_path / "table.csv")
+    with (tmp_path / "table.csv").open(encoding="utf-8") as file:
+        surface, panels, _, rails, grids = csv.DictReader(file)
+    assert (surface["run"], surface["devices"]) == ("'" + HOSTILE, "256 apertures, 20 detectors")
+    throughput = read_json(run / "metrics.json")["throughput"]
+    assert float(surface["light_energy_pj"]) == pytest.approx(
+        1e6 / throughput * 6.626e-34 * 2.998e8 / 10e-6 * 1e12, 1e-3
+    )
+    assert [int(row["parameters"]) for row in (surface, rails, grids)] == [256, 2 * (64 * 8 + 8 * 10) + 18, 20 * 9]
+    assert not panels["light_energy_pj"]
+
+
+def test_a_report_measures_missing_tolerances_and_leaves_the_run_alone(tmp_path):
+    before = sorted((RELEASED / "percolation").rglob("*"))
+    page = Page(optisim.write_report(RELEASED / "percolation", tmp_path / "page.html"))
+    assert "From 8 draws on up to 500 images." in page.texts and page.texts.count("stuck_fraction") == 2
+    assert sorted((RELEASED / "percolation").rglob("*")) == before
