@@ -16,7 +16,7 @@ from optisim.run import Run, load_run
 from optisim.runs.files import check_target, write_rows, write_text
 from optisim.tolerances import Tolerances, tolerance
 
-# A first look, in a fraction of the time that `optisim tolerance` takes by default.
+# Fewer than `optisim tolerance` takes by default: enough for a first look.
 DRAWS, IMAGES = 8, 500
 ENERGY_NOTE = (
     "Light is what the source must emit for one inference: at the run's own photons, or else at the fewest tried that "
@@ -43,8 +43,9 @@ class Entry:
         return getattr(self.run.config, "photons", 0) or (sweep.limit if sweep else None)
 
     def comparison(self) -> dict[str, Any]:
-        run, throughput = self.run, self.run.metrics.get("throughput")
-        parameters, devices = run.recipe.inventory(run.params)
+        run, measured = self.run, self.tolerances.light_budget if self.tolerances else {}
+        throughput = (measured | run.metrics).get("throughput")
+        parameters, devices, power = run.recipe.inventory(run.params)
         light = run.recipe.light_needed(throughput, self.photons) if throughput and self.photons else {}
         return {
             "run": self.name,
@@ -53,11 +54,11 @@ class Entry:
             "tested_on": self.tested_on,
             "test_accuracy": run.metrics["test_accuracy"],
             "parameters": parameters,
-            "devices": ", ".join(f"{count:,} {kind}{'s' * (count != 1)}" for kind, count in devices.items()),
+            "devices": ", ".join(_counted(kind, count) for kind, count in devices.items()),
             "detected_photons": self.photons if light else None,
             "light_energy_pj": light.get("light_energy_pj"),
-            "total_power_mw": run.metrics.get("total_power_mw"),
-            "energy_pj": run.metrics.get("energy_pj"),
+            "total_power_mw": power and power["total_power_mw"],
+            "energy_pj": power and power["energy_pj"],
         }
 
 
@@ -71,7 +72,7 @@ def write_report(
 ) -> Path:
     """Write a self-contained `.html` page, or the comparison alone as `.csv`. The runs' folders are only read.
 
-    A run's saved tolerances are shown. With `tolerances`, a run that has none is measured briefly, on `data` if given.
+    A run's saved tolerances are shown. With `tolerances`, a run that has none is measured now, on `data` if given.
     """
     to = Path(to)
     suffix = check_target(to, [".html", ".csv"], overwrite)
@@ -107,7 +108,7 @@ def _tolerances(run: Run, data: str | Path | None, measure: bool) -> tuple[Toler
         return None, "A run that was trained on hardware has none: the simulator lacks that hardware's faults."
     if not measure:
         return None, "Not measured. optisim tolerance measures them."
-    say(f"measuring the tolerances of {run.path}")
+    say(f"measuring the tolerances of {run.path}; optisim tolerance would keep them, and --no-tolerances skips them")
     try:
         return tolerance(run, data=data, draws=DRAWS, images=IMAGES), f"From {DRAWS} draws on up to {IMAGES} images."
     except OptisimError as error:
@@ -145,11 +146,11 @@ def _section(number: int, entry: Entry) -> Html:
         rows = [
             (field.name, _shown(field.name, value), field.metadata["help"])
             for field, value in settings
-            if (value != field.default) == chosen
+            if (value != field.default or field.name in run.config.outline) == chosen
         ]
         return table(("setting", "value", "meaning"), rows)
 
-    defaults = element("details", element("summary", "Settings at their defaults"), listed(False))
+    defaults = element("details", element("summary", "The other settings, at their defaults"), listed(False))
     classes = [element("p", "Classes: ", ", ".join(run.recipe.class_names))] if run.recipe.class_names else []
     design = element("div", element("h3", "Design"), listed(True), defaults, *classes)
     results = element("div", element("h3", "Results"), table(("figure", "value"), metric_rows(run.metrics)))
@@ -170,6 +171,10 @@ def _section(number: int, entry: Entry) -> Html:
         *measured,
         id=f"run-{number}",
     )
+
+
+def _counted(kind: str, count: int) -> str:
+    return f"{count:,} {kind.upper() if kind in ('adc', 'dac') else kind}{'s' * (count != 1)}"
 
 
 def _shown(name: str, value: Any) -> str:

@@ -1,6 +1,7 @@
 """Light budgets, imperfections, and what the metasurface paper leaves open."""
 
 import csv
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ import optisim
 from optisim import MetasurfaceConfig
 from optisim.data import DataSpec
 from optisim.experiments.metasurface import MetasurfaceRecipe
+from optisim.layers.ring_chip import RingChip
+from optisim.layers.ring_detectors import detected_convolution, passed_share
 from optisim.physics import diffraction, lightfield
 from optisim.physics.grids import grid_points
 from optisim.physics.photodetector import detect, photon_energy_pj
@@ -148,6 +151,49 @@ def test_levels_misalignment_and_detector_size_match_the_direct_sum():
         )
         errors.append(relative_error(light(recipe, params), expected))
     assert min(errors) < 1e-5
+
+
+def test_rounding_to_two_levels_keeps_the_value_and_borrows_the_unrounded_slope():
+    phase = jnp.array([0.4, 2.0, 5.0])
+
+    def transmission(phase):
+        rounded = diffraction.in_levels(phase, 2)
+        parts = diffraction.transmission_parts(rounded + diffraction.turned_slope(phase, phase - rounded), "incoherent")
+        return jax.lax.complex(*parts)
+
+    value, slope = jax.jvp(transmission, (phase,), (jnp.ones(3),))
+    np.testing.assert_allclose(value, [1, -1, 1], atol=1e-6)
+    np.testing.assert_allclose(slope, 1j * np.exp(1j * phase), atol=1e-6)
+
+
+def test_a_ring_convolution_counts_the_light_of_both_ports(rng):
+    chip, images = RingChip(), rng.random((2, 5, 5, 2)).astype(np.float32)
+    kernel = jnp.asarray(rng.normal(size=(3, 3, 2, 2)), float)
+    realised, programmed = chip.realise(kernel)
+    passed, seen = passed_share(chip, programmed, 0), []
+    assert 0.9 < passed.min() <= passed.max() < 1
+    product = detected_convolution(chip, passed, chip.targets(kernel)[1], lambda light: seen.append(light) or light)
+    plain = jax.lax.conv(images.transpose(0, 3, 1, 2), realised.transpose(3, 2, 0, 1), (1, 1), "SAME")
+    assert relative_error(product(images, realised, (1, 1), "SAME"), plain.transpose(0, 2, 3, 1)) < 1e-5
+    # At the middle pixel, each of the two kernels gets the patch's light, less the banks' loss.
+    assert seen[0][0, 12].sum() == pytest.approx(2 * images[0, 1:4, 1:4].sum() * passed.mean(), rel=0.02)
+
+
+@pytest.mark.parametrize("system", ["microring", "nonnegative"])
+def test_photon_noise_falls_with_the_square_root_of_the_light(system):
+    run = optisim.load_run(Path(__file__).parent / "reference/format-1" / system)
+    recipe, images = run.recipe, run.test_split().inputs[:200]
+    noisy = jax.jit(
+        lambda photons: recipe.perturbed(run.params, None, images, KEY, {**recipe.errors, "photons": photons})
+    )
+    exact, bright, dim = (noisy(jnp.float32(photons)) for photons in (1e15, 1e8, 1e6))
+    assert relative_error(exact, run.scores(images)) < 1e-3
+    assert np.std(dim - exact) == pytest.approx(10 * np.std(bright - exact), rel=0.1)
+    budget = recipe.light_budget(run.params, images, 1e6)
+    assert 0 < budget["throughput"] < 1
+    assert budget["emitted_photons"] == pytest.approx(
+        {"microring": 1, "nonnegative": 2}[system] * 1e6 / budget["throughput"]
+    )
 
 
 def test_the_limit_is_the_last_value_before_a_point_is_lost():

@@ -1,9 +1,13 @@
+import importlib
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
 
+import optisim
 from optisim.spectrum import read_bank
+from optisim.sweeps.grid import read_grid
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,6 +29,19 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
 def test_the_example_bank_is_valid(tmp_path):
     (tmp_path / "bank.toml").write_text(blocks(ROOT / "docs/microring.md", "toml")[0], encoding="utf-8")
     assert len(read_bank(tmp_path / "bank.toml").spectrum()["drop"]) == 3
+
+
+def test_the_example_sweep_is_valid():
+    grid = read_grid(tomllib.loads(blocks(ROOT / "docs/sweeps.md", "toml")[0]), {})
+    assert len({grid.config(point) for point in grid.points()}) == 18
+
+
+def test_the_api_page_has_every_top_level_name_and_none_that_is_gone():
+    top, _, modules = (ROOT / "docs/api.md").read_text(encoding="utf-8").partition("## `optisim.physics`")
+    assert all(re.search(rf"`{name}[`(]", top) for name in optisim.__all__)
+    for module, names in re.findall(r"^\| `([\w.]+)` \|([^|]+)", modules, re.MULTILINE):
+        imported = importlib.import_module(f"optisim.{module}" if "." in module else f"optisim.physics.{module}")
+        assert set(re.findall(r"`(\w+)`", names)) <= set(dir(imported))
 
 
 def test_links_between_pages_lead_somewhere():

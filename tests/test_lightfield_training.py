@@ -5,7 +5,9 @@ from PIL import Image
 import optisim
 from optisim import LightFieldConfig, OptisimError
 from optisim.data.depth import load_depth_dataset, synthetic_scenes
+from optisim.experiments.lightfield import LightFieldRecipe
 from optisim.experiments.lightfield.task import depth_measures
+from optisim.runs.checkpoint import Checkpoints
 
 SMALL = {"image_side": 12, "epochs": 10, "batch_size": 50}
 
@@ -46,6 +48,17 @@ def test_depth_in_colour_beats_the_mean_map(tmp_path):
     run = optisim.train(config, tmp_path / "run")
     assert run.metrics["test_depth_error"] < 0.7 * run.metrics["mean_map_depth_error"]
     assert optisim.load_run(run.path).evaluate() == run.metrics
+
+
+def test_pinholes_frozen_controls_and_a_random_layout_stay_as_they_start(few_digits):
+    config = LightFieldConfig.preset(data=few_digits, **SMALL, start_open=0.2, freeze_controls=True, train_layout=False)
+    data = LightFieldRecipe.load_data(config)
+    recipe = LightFieldRecipe(config.replace(epochs=1), data.spec)
+    recipe.prepare()
+    problem = recipe.first_problem(data)
+    start, end = problem.params, problem.solve(Checkpoints())
+    assert np.mean(start["controls"] > 0.5) == pytest.approx(0.2, abs=0.06)
+    assert [name for name in start if not np.array_equal(start[name], end[name])] == ["input_gain", "output_gain"]
 
 
 def test_the_rgbd_layout_is_read_and_missing_depth_counts_for_nothing(tmp_path):

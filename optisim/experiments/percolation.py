@@ -37,6 +37,7 @@ class PercolationConfig(BenchConfig):
     """Grids that fire when light joins their electrodes, computing on stochastic bit streams."""
 
     system = "percolation"
+    outline = ("voters", "grid_rows", "grid_columns", "connectivity", "bits")
 
     image_side: int = setting(14, "resize images to this many pixels a side; 0 keeps their size", at_least=0)
     voters: int = setting(16, "neurons for each class in the last layer", at_least=1)
@@ -62,6 +63,7 @@ class PercolationConfig(BenchConfig):
             "logit_scale": 30.0,
             "settings_per_epoch": 32,
             "surrogate_steps": 240,
+            "training_bits": 96,
         },
         "one-layer": {"epochs": 2, "batch_size": 100, "learning_rate": 0.04},
         "best": {"hidden": (256,), "epochs": 4, "batch_size": 100, "learning_rate": 0.04},
@@ -163,7 +165,15 @@ class PercolationRecipe(OneLayerRecipe[PercolationConfig]):
 
     def simulated_rig(self) -> PercolationRig:
         config, wiring = self.config, self.initial["wiring"]["layer_0"]["input"]
-        return PercolationRig(self.shapes, wiring, config.connectivity, config.bits, config.rig_seed, config.severity)
+        return PercolationRig(
+            self.shapes,
+            wiring,
+            config.connectivity,
+            config.bits,
+            config.rig_seed,
+            config.severity,
+            config.training_bits,
+        )
 
     def surrogate(self) -> PercolationSurrogate:
         return PercolationSurrogate(

@@ -33,6 +33,7 @@ class Config(Training):
 
     system: ClassVar[str]
     presets: ClassVar[Mapping[str, Mapping[str, Any]]]
+    outline: ClassVar[tuple[str, ...]] = ()  # the settings that a report always shows
 
     data: str = setting(SAMPLE, "mnist-sample, mnist, fashion-mnist, cifar10, tfds:NAME, or a path")
     image_side: int = setting(0, "resize images to this many pixels a side; 0 keeps their size", at_least=0)
@@ -82,6 +83,7 @@ class Imperfection(NamedTuple):
 class Inventory(NamedTuple):
     parameters: int  # the numbers that were trained
     devices: Mapping[str, int]  # the things to build, by kind
+    power: Mapping[str, Any] | None = None  # `total_power_mw` and `energy_pj`, if the system counts them
 
 
 # The size of each imperfection, by its setting's name. One of them may be a traced array.

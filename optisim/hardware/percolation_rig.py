@@ -16,17 +16,25 @@ from optisim.hardware.simulated import SimulatedRig, in_steps
 from optisim.physics.numerics import salted
 from optisim.physics.percolation import firing_probability
 
-TRUE_GRADIENT_BITS = 32
-
 
 class PercolationRig(SimulatedRig):
-    """It returns the share of `bits` trials in which each grid fired, so its noise is that of its streams."""
+    """It returns the share of `bits` trials in which each grid fired, so its noise is that of its streams.
+
+    Its true gradient comes from `gradient_bits` trials.
+    """
 
     def __init__(
-        self, shapes: Shapes, wiring: Array, connectivity: int, bits: int, seed: int = 0, severity: float = 1.0
+        self,
+        shapes: Shapes,
+        wiring: Array,
+        connectivity: int,
+        bits: int,
+        seed: int = 0,
+        severity: float = 1.0,
+        gradient_bits: int = 32,
     ) -> None:
         super().__init__(shapes, seed)
-        self.connectivity, self.bits, self.severity = connectivity, bits, severity
+        self.connectivity, self.bits, self.severity, self.gradient_bits = connectivity, bits, severity, gradient_bits
         rng, cells = np.random.default_rng(seed), shapes.control_shape
         self.faults = {
             "wiring": wiring,
@@ -36,14 +44,14 @@ class PercolationRig(SimulatedRig):
             "sensitivity": jnp.asarray(np.exp(-rng.exponential(0.05 * severity, cells))),
         }
 
-    def expected(self, faults: PyTree, inputs: Array, controls: Array, bits: int = TRUE_GRADIENT_BITS) -> Array:
+    def expected(self, faults: PyTree, inputs: Array, controls: Array, bits: int = 0) -> Array:
         heard = inputs.reshape(len(inputs), -1)[:, faults["wiring"]]
         weight = (in_steps(controls, 8) + 1e-4) ** (1 + 0.05 * self.severity)
         light = faults["sensitivity"] * (1 - heard - weight + 2 * heard * weight)
         light += (1 - light) * (faults["stray"] + 0.01 * self.severity * jnp.roll(light, 1, axis=-1))
         key = salted(salted(jax.random.key(self.seed), inputs), controls)
         p = jnp.where(faults["dead"], faults["stuck_at"], light)
-        return firing_probability(key, p, bits=bits, connectivity=self.connectivity)
+        return firing_probability(key, p, bits=bits or self.gradient_bits, connectivity=self.connectivity)
 
     @cached_property
     def _expected(self) -> Any:

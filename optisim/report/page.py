@@ -15,7 +15,8 @@ th { vertical-align: bottom }
 .row { display: flex; flex-wrap: wrap; gap: 1rem 3rem; align-items: flex-start }
 .row > div { max-width: 100%; flex: 1 1 24rem }
 figure { margin: 0 }
-img { max-width: 100%; max-height: 44rem }
+img { max-width: 100% }
+.row img { max-height: 24rem; object-fit: contain; object-position: left }
 figcaption, .note { color: #586174; font-size: 0.85rem }
 summary { cursor: pointer; margin: 0.75rem 0 }
 """

@@ -72,9 +72,9 @@ def sweep(grid: str | Path | Mapping[str, Any], out: str | Path | None = None, *
 
     for waiting in alike.values():
         while waiting:
-            _train_some(waiting, read)
-            results().write_table()
-        jax.clear_caches()  # compiled programs would otherwise pile up with every shape
+            if _train_some(waiting, read):
+                results().write_table()
+                jax.clear_caches()  # compiled programs would otherwise pile up with every shape
     results().save()
     return results()
 
@@ -92,8 +92,8 @@ def _kind(config: Config) -> tuple:
     return tuple(value for name, value in config.as_dict().items() if name not in traced)
 
 
-def _train_some(waiting: list[Job], grid: Grid) -> None:
-    """Take as many points of one kind as fit in memory together, and finish them."""
+def _train_some(waiting: list[Job], grid: Grid) -> bool:
+    """Take as many points of one kind as fit in memory together, and finish them. Returns whether any had work left."""
     started: list[tuple[Job, Attempt]] = []
     room = psutil.virtual_memory().available / 2
     with ExitStack() as locks:
@@ -113,6 +113,7 @@ def _train_some(waiting: list[Job], grid: Grid) -> None:
         for job, attempt in started:
             with job.may_fail():
                 job.metrics = attempt.complete(pictures=grid.pictures).metrics
+    return bool(started)
 
 
 def _most_at_once(started: list[tuple[Job, Attempt]], room_bytes: float) -> int:

@@ -19,6 +19,7 @@ class LightFieldConfig(LightBudget, BenchConfig):
     """Liquid-crystal neurons between a display and a camera."""
 
     system = "lightfield"
+    outline = ("array", "image_side", "layers", "task", "width_um", "depth_um")
 
     image_side: int = setting(32, "resolution: cells a side on every plane; images are resized to it", at_least=4)
     array: Literal["regular-2", "regular-3", "normal-3", "uniform", "custom"] = setting(
@@ -55,13 +56,14 @@ class LightFieldConfig(LightBudget, BenchConfig):
     drive_bits: int = setting(0, "imperfection: resolution of the cells' drive; 0 is exact", at_least=0, at_most=16)
     method: Method = setting("functional", "hardware: functional learning, or a baseline with as many captures")
     surrogate: Literal["physics", "fnn"] = setting("physics", "hardware: physics-shaped, or the paper's network")
+    sharpen: float = setting(1.0, "hardware: multiplies logit_scale, since real optics have less contrast", above=0)
     cnn_depth: int = setting(2, "fnn: layers of its CNN; the paper has 5", at_least=0)
     cnn_width: int = setting(8, "fnn: channels of its CNN; the paper has 64", at_least=1)
     fine_tune_frames: int = setting(4096, "hardware, several layers: images captured for the last layer", at_least=2)
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "quick": {"epochs": 8, "batch_size": 100, "learning_rate": 0.03},
-        "paper": {"epochs": 16, "batch_size": 300, "learning_rate": 0.06},
+        "paper": {"epochs": 16, "batch_size": 300, "learning_rate": 0.06, "sharpen": 1.75, "control_steps": 144},
         "two-layer": {"layers": 2, "epochs": 14, "batch_size": 200, "learning_rate": 0.02},
         "recognition": {
             "task": "recognise",
@@ -117,12 +119,16 @@ class LightFieldConfig(LightBudget, BenchConfig):
             ("neurons", self.array == "uniform", "array is uniform"),
             ("target_class target_weight", self.task == "recognise", "task is recognise"),
             ("start_spread", not self.start_open, "start_open is 0"),
-            ("logit_scale train_layout", self.task != "depth", "the task has classes"),
+            ("logit_scale sharpen train_layout", self.task != "depth", "the task has classes"),
             ("cnn_depth cnn_width", self.surrogate == "fnn", "surrogate is fnn"),
             ("fine_tune_frames", on_hardware and self.layers > 1, "several layers train on hardware"),
-            ("method surrogate", on_hardware, "there is hardware"),
+            ("method surrogate sharpen", on_hardware, "there is hardware"),
             ("leakage shared_polarizers freeze_controls", not on_hardware, "the simulator is used alone"),
-            ("surrogate dither surrogate_steps control_steps", self.method == "functional", "method is functional"),
+            (
+                "surrogate sharpen dither surrogate_steps control_steps",
+                self.method == "functional",
+                "method is functional",
+            ),
             ("schedule batch_size keep_light", by_model, "the method trains through a model"),
         ]
         for names, met, condition in needs:

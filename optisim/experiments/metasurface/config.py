@@ -15,6 +15,7 @@ class MetasurfaceConfig(LightBudget, BenchConfig):
     """Subwavelength apertures of trained thickness, between an image and its detectors."""
 
     system = "metasurface"
+    outline = ("apertures", "pitch_um", "wavelength_um", "source_distance_um", "detector_distance_um", "detection")
 
     apertures: int = setting(12544, "apertures on each surface; fastest as (m × the image's side)²", at_least=1)
     pitch_um: float = setting(10.0, "distance between apertures", above=0)

@@ -16,6 +16,7 @@ class MicroringConfig(PowerTable, RingChip, LightBudget, BenchConfig):
     """A CNN whose convolutions run on microring weight banks, pruned to save rings."""
 
     system = "microring"
+    outline = ("kernels", "keep_kernels", "kernel_size", "rings", "radius_um", "coupling", "channel_spacing")
 
     kernels: tuple[int, ...] = setting((64,), "kernels in each convolution layer before pruning", at_least=1)
     kernel_size: int = setting(3, "side of a kernel", at_least=1)

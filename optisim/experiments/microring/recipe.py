@@ -97,7 +97,8 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
     def inventory(self, params: PyTree) -> Inventory:
         # On hardware the banks' controls stand for the kernel, which is no longer trained.
         unused = params["Conv_0"]["kernel"].size if "banks" in params else 0
-        return Inventory(count_values(params) - unused, self.power_metrics(params)["devices"])
+        power = self.power_metrics(params)
+        return Inventory(count_values(params) - unused, power["devices"], power)
 
     def _unseen_rad(self, key: PRNGKeyArray, errors: Errors, layer: int, kernel: Array) -> Array:
         """One temperature for the whole chip, and scatter for each ring."""

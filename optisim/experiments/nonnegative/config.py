@@ -17,6 +17,7 @@ class NonNegativeConfig(PowerTable, LightBudget):
     """An MLP, CNN or RNN with no negative weight, bias or signal."""
 
     system = "nonnegative"
+    outline = ("architecture", "activation", "optics")
 
     architecture: Architecture = setting("mlp", "the kind of network")
     activation: Activation = setting("sinusoidal", "sigmoid is the photonic one; relu gets a bound from the data")

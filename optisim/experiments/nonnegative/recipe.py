@@ -247,7 +247,9 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
 
     def inventory(self, params: PyTree) -> Inventory:
         trained = [layer[name] for layer in params["layers"].values() for name in ("direct", "inverted", "bias")]
-        return Inventory(count_values(trained), self.device_metrics(params)["devices"])
+        power = self.device_metrics(params)
+        names = {} if self.config.optics.endswith("rings") else {"ring": "attenuator"}
+        return Inventory(count_values(trained), {names.get(k, k): n for k, n in power["devices"].items()}, power)
 
     def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:
         parts = (test.inputs[i : i + CALIBRATION_IMAGES] for i in range(0, test.size, CALIBRATION_IMAGES))
