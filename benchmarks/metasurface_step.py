@@ -6,10 +6,11 @@ from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
-from steps import built, step_timer
+from steps import step_timer
 from timing import Peer, report, side_by_side
 
 import optisim
+from optisim.experiments import build
 from optisim.learning.objectives import cross_entropy
 from optisim.physics.detection import direct_scores
 from optisim.physics.numerics import matmul
@@ -37,7 +38,7 @@ def main():
     parser.add_argument("--torch-python", help="a Python that has TorchOptics; without it that peer is left out")
     torch_python = parser.parse_args().torch_python
 
-    recipe, data = built(optisim.MetasurfaceConfig.preset("paper", logit_scale=40, batch_size=50))
+    recipe, data = build(optisim.MetasurfaceConfig.preset("paper", logit_scale=40, batch_size=50))
     problem, tables, batch = recipe.first_problem(data), folded_tables(recipe), data.train.take(slice(50))
     params = problem.params
     ours = cross_entropy(40 * recipe.scores(params, batch.inputs), batch.targets)[0]

@@ -1,8 +1,8 @@
 """Millions of 16² grids a second (8-connected, p = 0.41), beside cc3d and SciPy on the same grids, stacked."""
 
+from contextlib import suppress
 from functools import partial
 
-import cc3d
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,10 +28,11 @@ def main():
     cells, neuron = encode(key, p, GRIDS), partial(digital_neuron, connectivity=8)
     # One tall image, with a dark row between the grids.
     stacked = np.pad(np.moveaxis(unpack(cells), 2, 0), ((0, 0), (0, 1), (0, 0))).reshape(-1, 16)
-    peers = {
-        "cc3d": partial(cc3d.connected_components, connectivity=8, binary_image=True),
-        "SciPy": lambda image: ndimage.label(image, np.ones((3, 3)))[0],
-    }
+    peers = {"SciPy": lambda image: ndimage.label(image, np.ones((3, 3)))[0]}
+    with suppress(ImportError):  # it is in the bench group
+        import cc3d
+
+        peers["cc3d"] = partial(cc3d.connected_components, connectivity=8, binary_image=True)
     for label in peers.values():
         np.testing.assert_array_equal(spanning(label, stacked), unpack(neuron(cells)))
     times = side_by_side(

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from steps import built, first_problem, step_bytes, step_timer
+from steps import first_problem, step_bytes, step_timer
 from timing import report, side_by_side
 
 import optisim
+from optisim.experiments import build
 from optisim.learning.nonnegative import convert
 from optisim.report import figures
 
@@ -23,13 +24,13 @@ def lightfield(neurons):
 
 def microring(kernels):
     """Through the banks, with their calibration at every step."""
-    recipe, data = built(optisim.MicroringConfig.preset("paper", kernels=(kernels,)))
+    recipe, data = build(optisim.MicroringConfig.preset("paper", kernels=(kernels,)))
     return recipe.problem_on_banks(recipe.first_problem(data).params, data)
 
 
 def nonnegative(neurons):
     """On two rails, with the multiplicative update."""
-    recipe, data = built(optisim.NonNegativeConfig.preset("scratch", hidden=(neurons,)))
+    recipe, data = build(optisim.NonNegativeConfig.preset("scratch", hidden=(neurons,)))
     _, layers, converted = convert(recipe.model, recipe.initial_variables(data), data.train.inputs[:200])
     return recipe.problem_without_signs(layers, converted, data, 1)[0]
 

@@ -10,20 +10,11 @@ import jax
 import jax.numpy as jnp
 from timing import seconds
 
-from optisim.experiments import recipe_for
-
-
-def built(config):
-    """A recipe and its data."""
-    recipe_type = recipe_for(config.system)
-    data = recipe_type.load_data(config)
-    recipe = recipe_type(config, data.spec)
-    recipe.prepare()
-    return recipe, data
+from optisim.experiments import build
 
 
 def first_problem(config):
-    recipe, data = built(config)
+    recipe, data = build(config)
     return recipe.first_problem(data)
 
 

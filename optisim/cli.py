@@ -95,11 +95,12 @@ def _print_metrics(metrics: Metrics) -> None:
 
 def _train(args: argparse.Namespace) -> None:
     config_type = RECIPES[args.system].config_type
-    settings = read_toml(args.config) if args.config else {}
-    folder = RunFolder(args.out or default_folder(args.system, latest=args.resume))
-    if args.resume and folder.started and not args.preset:
-        settings = folder.config() | settings
-    config = config_type.preset(args.preset or "quick", **settings | _settings_given(args, config_type))
+    with devices.in_step():
+        settings = read_toml(args.config) if args.config else {}
+        folder = RunFolder(args.out or default_folder(args.system, latest=args.resume))
+        if args.resume and folder.started and not args.preset:
+            settings = folder.config() | settings
+        config = config_type.preset(args.preset or "quick", **settings | _settings_given(args, config_type))
     run = train(
         config, args.out, hardware=getattr(args, "hardware", None) or None, resume=args.resume, overwrite=args.overwrite
     )
@@ -235,7 +236,7 @@ def build_parser() -> Parser:
     sub.add_argument("--to", "--out", type=Path, default=Path("report.html"), metavar="FILE", help=help)
     help = "measure the tolerances of runs that have none yet"
     sub.add_argument("--tolerances", action=argparse.BooleanOptionalAction, default=True, help=help)
-    sub.add_argument("--data", metavar="SOURCE", help="measure them on this instead of each run's own data")
+    sub.add_argument("--data", metavar="SOURCE", help="measure every run's tolerances afresh on this data")
     sub.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
     _add_devices(sub)
 
@@ -264,6 +265,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("error:", *str(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        say("stopped; training continues with --resume")
+        say("stopped; train continues with --resume, and sweep and reproduce when run again")
         return 130
     return 0

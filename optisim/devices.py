@@ -5,6 +5,7 @@ optisim is the same for one device and for a cluster. Every process runs all of 
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -16,7 +17,7 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import PyTree
 
-from optisim.errors import OptisimError
+from optisim.errors import FAILURES, OptisimError
 from optisim.physics.sharding import AXIS, along, filled, split
 
 MAX_DEVICES = 256
@@ -30,6 +31,8 @@ def join_processes(coordinator: str | None = None, processes: int | None = None,
     """
     if processes is not None and process_id is not None and not 0 <= process_id < processes:
         raise OptisimError(f"the process id must be from 0 to one less than the {processes} processes")
+    if coordinator is not None and not re.fullmatch(r".+:\d+", coordinator):
+        raise OptisimError(f"the coordinator must be HOST:PORT, not '{coordinator}'")
     # JAX would swallow the SIGTERM that ends a job, and would listen on every interface even for loopback.
     jax.config.update("jax_enable_preemption_service", False)
     local = coordinator if coordinator and coordinator.startswith(("localhost:", "127.", "[::1]:")) else None
@@ -118,8 +121,8 @@ def in_step() -> Iterator[None]:
     failure = ""
     try:
         yield
-    except (OptisimError, OSError) as error:
-        failure = str(error)
+    except FAILURES as error:
+        failure = str(error) or type(error).__name__
     message = json.dumps(failure[:600]).encode().ljust(8192)
     for process, heard in enumerate(process_allgather(np.frombuffer(message, np.uint8))):
         if cause := json.loads(heard.tobytes()):

@@ -72,7 +72,7 @@ def write_report(
 ) -> Path:
     """Write a self-contained `.html` page, or the comparison alone as `.csv`. The runs' folders are only read.
 
-    A run's saved tolerances are shown. With `tolerances`, a run that has none is measured now, on `data` if given.
+    A run's saved tolerances are shown. With `tolerances`, a run that has none is measured now. With `data`, all are.
     """
     to = Path(to)
     suffix = check_target(to, [".html", ".csv"], overwrite)
@@ -80,8 +80,11 @@ def write_report(
     opened = [run if isinstance(run, Run) else load_run(run) for run in given]
     if not opened:
         raise OptisimError("a report needs at least one run")
+    if data and not tolerances:
+        raise OptisimError("the data is only for measuring tolerances: leave out --data or --no-tolerances")
     entries = [
-        Entry(name, run, *_tolerances(run, data, tolerances)) for name, run in zip(_names(opened), opened, strict=True)
+        Entry(name, run, *_tolerances(run, data, _worth_sweeping(run, suffix) if tolerances else []))
+        for name, run in zip(_names(opened), opened, strict=True)
     ]
     if suffix == ".csv":
         write_rows(to, [entry.comparison() for entry in entries])
@@ -101,16 +104,23 @@ def _names(runs: list[Run]) -> list[str]:
     return [Path(*path.parts[-depth:]).as_posix() for path in paths]
 
 
-def _tolerances(run: Run, data: str | Path | None, measure: bool) -> tuple[Tolerances | None, str]:
-    if (run.path / "tolerance.csv").is_file() and (saved := Tolerances.load(run.path)).sweeps:
+def _worth_sweeping(run: Run, suffix: str) -> list[str]:
+    """The table needs only the photons. Analog grids solve a circuit for every bit, which would take hours."""
+    names = [name for name in run.recipe.imperfections() if name != "contrast"]
+    return [name for name in names if suffix == ".html" or name == "photons"]
+
+
+def _tolerances(run: Run, data: str | Path | None, names: list[str]) -> tuple[Tolerances | None, str]:
+    if not data and (run.path / "tolerance.csv").is_file() and (saved := Tolerances.load(run.path)).sweeps:
         return saved, "As optisim tolerance saved them."
     if run.config.hardware_name:
         return None, "A run that was trained on hardware has none: the simulator lacks that hardware's faults."
-    if not measure:
+    if not names or run.recipe.errors.get("contrast"):
         return None, "Not measured. optisim tolerance measures them."
     say(f"measuring the tolerances of {run.path}; optisim tolerance would keep them, and --no-tolerances skips them")
     try:
-        return tolerance(run, data=data, draws=DRAWS, images=IMAGES), f"From {DRAWS} draws on up to {IMAGES} images."
+        found = tolerance(run, data=data, only=names, draws=DRAWS, images=IMAGES)
+        return found, f"From {DRAWS} draws on up to {IMAGES} images of {Path(data or run.config.data).name}."
     except OptisimError as error:
         if data:
             raise

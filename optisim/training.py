@@ -14,7 +14,7 @@ from optisim import devices
 from optisim.console import say
 from optisim.data import Dataset
 from optisim.errors import OptisimError
-from optisim.experiments import recipe_for
+from optisim.experiments import build
 from optisim.experiments.recipe import Config, Recipe
 from optisim.hardware.protocol import SIMULATED, Hardware, driver_name
 from optisim.report import figures
@@ -114,7 +114,8 @@ def start(config: Config, folder: RunFolder, locks: ExitStack, **options: Any) -
         attempt = _claim(config, folder, locks, **options) if devices.leads() else None
     with devices.in_step():
         if not devices.leads():
-            if not folder.started:
+            # Listing the parent makes a network file system forget that the folder was not there before.
+            if not any(folder.path.absolute().parent.iterdir()) or not folder.started:
                 raise OptisimError(f"cannot see {folder.path}: every process must be able to read it")
             attempt = _claim(config, folder, locks, resume=True)
     return attempt
@@ -137,7 +138,7 @@ def _claim(
     resume = resume and folder.started
     if resume:
         _check_same_config(stored_config(folder), config, folder.path)
-        if folder.finished:
+        if folder.finished and (data is None or folder.manifest()["data_sha256"] == data.fingerprint):
             say(f"{folder.path} has already finished")
             return None
     elif not folder.exists and not folder.vacant:
@@ -148,10 +149,7 @@ def _claim(
     if not resume:
         config.check_effects()
     checkpoints = Checkpoints(folder.path / "checkpoint")
-    recipe_type = recipe_for(config.system)
-    data = data or recipe_type.load_data(config)
-    recipe = recipe_type(config, data.spec)
-    recipe.prepare()
+    recipe, data = build(config, data)
     recipe.connect(hardware)
     if resume and folder.manifest()["data_sha256"] != data.fingerprint:
         raise OptisimError(f"the data in {config.data} has changed since {folder.path} was started")
@@ -172,4 +170,7 @@ def _claim(
 def _check_same_config(stored: Config, wanted: Config, path: Path) -> None:
     old, new = stored.as_dict(), wanted.as_dict()
     for name in (name for name in old if old[name] != new[name]):
-        raise OptisimError(f"cannot resume {path}: it was started with {name} = {old[name]!r}, not {new[name]!r}")
+        raise OptisimError(
+            f"cannot resume {path}: it was started with {name} = {old[name]!r}, not {new[name]!r}. "
+            "With only --out and --resume, optisim train takes a run's own settings"
+        )

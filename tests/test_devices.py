@@ -11,7 +11,7 @@ import pytest
 
 import optisim
 from optisim import LightFieldConfig, MetasurfaceConfig, MicroringConfig, NonNegativeConfig, PercolationConfig, devices
-from optisim.experiments import recipe_for
+from optisim.experiments import build
 from optisim.runs.checkpoint import Checkpoints
 
 # Three devices divide none of the batch, the ten classes' detectors, the surfaces or the planes.
@@ -20,10 +20,7 @@ SURFACE = {"apertures": 256, "detector_distance_um": 150, **TINY}
 
 
 def first_problem(config):
-    recipe_type = recipe_for(config.system)
-    data = recipe_type.load_data(config)
-    recipe = recipe_type(config, data.spec)
-    recipe.prepare()
+    recipe, data = build(config)
     return recipe.first_problem(data)
 
 

@@ -5,7 +5,7 @@ from PIL import Image
 import optisim
 from optisim import LightFieldConfig, OptisimError
 from optisim.data.depth import load_depth_dataset, synthetic_scenes
-from optisim.experiments.lightfield import LightFieldRecipe
+from optisim.experiments import build
 from optisim.experiments.lightfield.task import depth_measures
 from optisim.runs.checkpoint import Checkpoints
 
@@ -52,9 +52,7 @@ def test_depth_in_colour_beats_the_mean_map(tmp_path):
 
 def test_pinholes_frozen_controls_and_a_random_layout_stay_as_they_start(few_digits):
     config = LightFieldConfig.preset(data=few_digits, **SMALL, start_open=0.2, freeze_controls=True, train_layout=False)
-    data = LightFieldRecipe.load_data(config)
-    recipe = LightFieldRecipe(config.replace(epochs=1), data.spec)
-    recipe.prepare()
+    recipe, data = build(config.replace(epochs=1))
     problem = recipe.first_problem(data)
     start, end = problem.params, problem.solve(Checkpoints())
     assert np.mean(start["controls"] > 0.5) == pytest.approx(0.2, abs=0.06)

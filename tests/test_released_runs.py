@@ -81,5 +81,5 @@ def test_a_report_stands_alone_and_keeps_names_as_text(cli, refused, tmp_path):
 def test_a_report_measures_missing_tolerances_and_leaves_the_run_alone(tmp_path):
     before = sorted((RELEASED / "percolation").rglob("*"))
     page = Page(optisim.write_report(RELEASED / "percolation", tmp_path / "page.html"))
-    assert "From 8 draws on up to 500 images." in page.texts and page.texts.count("stuck_fraction") == 2
+    assert "From 8 draws on up to 500 images of mnist-sample." in page.texts and page.texts.count("stuck_fraction") == 2
     assert sorted((RELEASED / "percolation").rglob("*")) == before

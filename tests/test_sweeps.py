@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import tomllib
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +29,7 @@ def rows_of(path):
         return list(csv.DictReader(file))
 
 
-def test_a_sweep_matches_single_runs_outlives_failures_and_resumes(few_digits, cli, refused, capsys, tmp_path):
+def test_a_sweep_matches_single_runs_outlives_failures_and_resumes(few_digits, refused, capsys, tmp_path):
     text = """
         system = "metasurface"
         image_side = 8
@@ -46,8 +47,9 @@ def test_a_sweep_matches_single_runs_outlives_failures_and_resumes(few_digits, c
     """
     file, out = tmp_path / "grid.toml", tmp_path / "out"
     file.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    data = shutil.copy(few_digits, tmp_path / "digits.npz")
     with np.errstate(over="ignore"):
-        assert optisim.cli.main(["sweep", str(file), "--data", str(few_digits), "--out", str(out)]) == 1
+        assert optisim.cli.main(["sweep", str(file), "--data", str(data), "--out", str(out)]) == 1
     assert "4 of 8 points failed" in capsys.readouterr().err
     rows = rows_of(out / "sweep.csv")
     assert [row["status"] for row in rows] == 4 * ["finished"] + 4 * ["failed"]
@@ -57,7 +59,7 @@ def test_a_sweep_matches_single_runs_outlives_failures_and_resumes(few_digits, c
 
     grid = tomllib.loads(text)
     grid["grid"] = {"design": grid["grid"]["design"][:2], "seed": [1, 2]}
-    found = optisim.sweep(grid, out, data=few_digits)
+    found = optisim.sweep(grid, out, data=data)
     said = capsys.readouterr().err
     assert said.count("has already finished") == 2 and "2 points train" in said and not found.failed
     assert found.rows[0]["wall_seconds"] == float(rows[1]["wall_seconds"])
@@ -66,6 +68,10 @@ def test_a_sweep_matches_single_runs_outlives_failures_and_resumes(few_digits, c
     np.testing.assert_allclose(swept.params["phase_rad"], alone.params["phase_rad"], atol=2e-3)
     assert swept.evaluate() == swept.metrics
     assert "not a sweep's folder" in refused("sweep", file, "--out", alone.path)
+
+    np.savez(data, **{name: array[::-1] for name, array in np.load(few_digits).items()})
+    stale = optisim.sweep(grid, out, data=data)
+    assert len(stale.failed) == 4 and "has changed" in stale.failed[0].error and not list(out.glob("*.png"))
 
 
 @pytest.mark.parametrize("vmap", [True, False])

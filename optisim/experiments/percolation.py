@@ -149,9 +149,13 @@ class PercolationRecipe(OneLayerRecipe[PercolationConfig]):
             )
             return {"accuracy": accuracy(scores, data.validation.targets)}
 
-        # The devices share the trials instead of the batch: a sum in another order would soon flip random bits.
-        options: dict[str, Any] = {"project": self.project, "split_batch": False}
+        # A sum in another order would soon flip random bits. Devices share the trials instead of the batch.
+        options: dict[str, Any] = {"project": self.project, "keep_order": True}
         return Problem(loss, variables["params"], data.train, config, validate, variables["wiring"], **options)
+
+    @classmethod
+    def traced_settings(cls, config: PercolationConfig) -> tuple[str, ...]:
+        return ("seed",)  # a rate that is scaled from another point's rounds differently
 
     def inventory(self, params: PyTree) -> Inventory:
         return Inventory(self.cells, {"grid": self.neurons, "cell": self.cells})

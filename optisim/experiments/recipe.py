@@ -20,6 +20,7 @@ from optisim.errors import OptisimError, require_memory, unknown
 from optisim.export import Writer
 from optisim.hardware import Hardware
 from optisim.learning.loop import Problem, Training
+from optisim.learning.objectives import share_right
 from optisim.report.figures import confusion_matrix
 from optisim.runs.checkpoint import Checkpoints
 from optisim.settings import setting
@@ -203,7 +204,7 @@ class Recipe(ABC, Generic[C]):
         return Inventory(count_values(params), {})
 
     def share_right(self, scores: Array, targets: Array) -> Array:
-        return (scores.argmax(axis=1) == targets).mean()
+        return share_right(scores, targets)
 
     def final_scores(self, params: PyTree, test: Split) -> np.ndarray:
         """The scores that end a training run."""
@@ -225,4 +226,4 @@ def count_values(arrays: PyTree) -> int:
 
 
 def accuracy(scores: np.ndarray, labels: np.ndarray) -> float:
-    return float(np.mean(np.argmax(scores, axis=1) == labels))
+    return float(share_right(np.asarray(scores), labels))

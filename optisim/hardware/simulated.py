@@ -12,6 +12,10 @@ from jaxtyping import Array, PyTree
 
 from optisim.hardware.protocol import Shapes
 from optisim.physics.numerics import rounded
+from optisim.physics.photodetector import detect
+
+BLOCK = 2**14
+_detect = jax.jit(detect, static_argnames=("read_noise_e", "full_well_e", "adc_bits"))
 
 
 class SimulatedRig(ABC):
@@ -49,7 +53,9 @@ def in_steps(value: Array, bits: int) -> Array:
 
 
 def sensed(rng: np.random.Generator, light: np.ndarray, full_well: float, read_noise: float, bits: int) -> np.ndarray:
-    """Light in [0, 1] after shot noise and read noise (in electrons), saturation and digitising."""
-    spread = np.sqrt(np.maximum(light, 0) * full_well + read_noise**2) / full_well
-    noisy = light + spread * rng.standard_normal(light.shape, np.float32)
-    return np.round(np.clip(noisy, 0, 1) * (2**bits - 1)) / (2**bits - 1)
+    """Light in [0, 1] as a detector of this full well and read noise (in electrons) reports it."""
+    sensor = {"read_noise_e": read_noise, "full_well_e": full_well, "adc_bits": bits}
+    # Every call has one shape, so that it compiles once for a sensor.
+    blocks = np.resize(np.maximum(light, 0) * full_well, (-(-light.size // BLOCK), BLOCK)).astype(np.float32)
+    readings = [_detect(jax.random.key(rng.integers(2**31)), block, **sensor) for block in blocks]
+    return np.concatenate(readings)[: light.size].reshape(light.shape) / np.float32(full_well)

@@ -5,7 +5,7 @@ activation is shifted by c. The user's model still supplies the activations, poo
 its layers' calls are replaced, and its own parameters are not needed.
 """
 
-import zlib
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -99,6 +99,8 @@ class NonNegativeNetwork:
         A modulator cannot pass less than 0 or more than α, so such inputs are clipped, with a warning that counts them.
         """
 
+        calls = itertools.count()
+
         def response(name: str, layer: Any, x: Array) -> Array:
             weights = params[name]
             light = jnp.clip(x, 0, weights["ceiling"])
@@ -109,7 +111,7 @@ class NonNegativeNetwork:
                 assert key is not None, "noise needs a key"
                 # Only its readings tell a recurrent layer's time steps apart.
                 salt = reading if isinstance(layer, nn.SimpleCell) else inputs
-                own = salted(jax.random.fold_in(key, zlib.crc32(name.encode())), salt)
+                own = salted(jax.random.fold_in(key, next(calls)), salt)
                 reading = detect(own, reading) if detect else reading
                 reading += 0 if noise is None else noise[name] * jax.random.normal(own, reading.shape)
             if watch:

@@ -153,7 +153,7 @@ class Problem:
     optimiser: optax.GradientTransformation | None = None  # Adam by default
     project: Callable[[PyTree], PyTree] = Optimisation.project
     stage: str = "train"
-    split_batch: bool = True
+    keep_order: bool = False  # of its sums: the batch is then not split between devices, and sweeps do not vmap it
 
     @property
     def size(self) -> int:
@@ -174,7 +174,7 @@ class Problem:
     def optimisation(self) -> Optimisation:
         training, optimiser = self.training, self.optimiser or optax.adam(self.training.learning_rate)
         steps, cosine = self.steps_per_epoch * training.epochs, training.schedule == "cosine"
-        return Optimisation(self.loss, optimiser, steps, cosine, self.project, self.split_batch)
+        return Optimisation(self.loss, optimiser, steps, cosine, self.project, not self.keep_order)
 
     def end_epoch(
         self, state: State, loss: float, accuracy: float, history: History, checkpoints: Checkpoints

@@ -15,7 +15,12 @@ from optisim.learning.loop import Step
 def cross_entropy(logits: Float[Array, "batch classes"], labels: Int[Array, " batch"]) -> tuple[Array, Array]:
     """The mean loss and the accuracy, as the loop wants them."""
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-    return loss, jnp.mean(logits.argmax(axis=-1) == labels)
+    return loss, share_right(logits, labels)
+
+
+def share_right(scores: Any, labels: Any) -> Any:
+    """The accuracy, for NumPy's arrays and for JAX's."""
+    return (scores.argmax(axis=-1) == labels).mean()
 
 
 def dimness(level: Array, floor: Array | float) -> Array:

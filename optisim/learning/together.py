@@ -52,6 +52,7 @@ def solve_together(problems: Sequence[Problem], checkpoints: Sequence[Checkpoint
     They may differ in their arrays, seed and learning rate. Without `vmap`, a few steps are timed each way.
     """
     first = problems[0]
+    vmap = False if first.keep_order else vmap
     single, data = first.optimisation(), jax.device_put(first.data)
     progress = [
         saved.restore(problem.stage, single.start(problem.params))

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from optisim.data.formats import read_arrays
+from optisim.devices import in_step
 from optisim.errors import OptisimError, reading
 from optisim.runs.files import write_arrays
 
@@ -38,7 +39,8 @@ class Checkpoints:
         if self.folder:
             arrays = {f"leaf_{i}": leaf for i, leaf in enumerate(jax.tree.leaves(state))}
             notes = json.dumps({"history": history, "wall_seconds": self.wall_seconds})
-            write_arrays(self.folder / f"{stage}.npz", arrays | {"notes": notes})
+            with in_step():
+                write_arrays(self.folder / f"{stage}.npz", arrays | {"notes": notes})
 
     def restore(self, stage: str, initial: Any) -> tuple[Any, History]:
         """The stage's saved state and history; at its first start, `initial`, which is then saved."""

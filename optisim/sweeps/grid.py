@@ -71,7 +71,7 @@ def read_grid(content: Mapping[str, Any], overrides: Mapping[str, Any]) -> Grid:
                 raise OptisimError(f"{name} is set twice: by the axis {axis}, and by another axis or a flag")
     for name in {*fixed, *overrides, *varied} - set(known):
         raise unknown("setting", name, known)
-    _check_skipped(skipped, axes)
+    skipped = _skipped_labels(skipped, axes)
     if law and not all(is_number(label) and label > 0 for label, _ in axes.get(law, [(None, {})])):
         raise OptisimError(f"scaling_law must name an axis of positive numbers, and '{law}' is not one")
     grid = Grid(config_type, preset, fixed | dict(overrides), axes, skipped, law, pictures)
@@ -88,25 +88,29 @@ def _places(axis: str, values: Any) -> list[tuple[Any, dict[str, Any]]]:
     """A value sets the setting that the axis is named for. A table sets several, and is labelled by its first."""
     if not isinstance(values, list | tuple | range) or not len(values):
         raise OptisimError(f"grid.{axis} must be a list of one or more values, not {values!r}")
+    if axis in ("status", "error", "run"):
+        raise OptisimError(f"an axis cannot be called {axis}, which is a column of the sweep's table")
     places = []
     for value in values:
         settings = dict(value) if isinstance(value, Mapping) else {axis: value}
         label = settings.pop("name") if "name" in settings else settings.get(axis, next(iter(settings.values()), ""))
-        places.append((label if is_number(label) else _text(label), settings))
+        places.append((_label(label), settings))
     if len({label for label, _ in places}) < len(places):
         raise OptisimError(f"grid.{axis} lists a value twice, or has tables that need a name each to tell them apart")
     return places
 
 
-def _text(value: Any) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
+def _label(value: Any) -> Any:
+    return value if is_number(value) else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _check_skipped(skipped: Any, axes: Mapping[str, list[tuple[Any, Any]]]) -> None:
+def _skipped_labels(skipped: Any, axes: Mapping[str, list[tuple[Any, Any]]]) -> list[dict[str, Any]]:
     if not isinstance(skipped, list) or not all(isinstance(skip, Mapping) for skip in skipped):
         raise OptisimError("skip must be a list of tables, each with the labels of the points to leave out")
+    skipped = [{name: _label(value) for name, value in skip.items()} for skip in skipped]
     for name, label in (entry for skip in skipped for entry in skip.items()):
         if name not in axes:
             raise unknown("axis to skip by", name, axes)
         if label not in (labels := [label for label, _ in axes[name]]):
             raise unknown(f"{name} to skip", repr(label), map(repr, labels))
+    return skipped

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from optisim.devices import leads
 from optisim.report import figures
 from optisim.report.tables import markdown_table
-from optisim.runs.files import write_rows
+from optisim.runs.files import read_json, write_json, write_rows
 from optisim.sweeps.grid import Grid, Point, is_number
 from optisim.sweeps.scaling import FEWEST_SIZES, Estimate, ScalingLaw, fit_scaling_law
 
+WRITTEN = "sweep.json"  # marks a sweep's folder, and lists the plots and fits in it
 ACCURACIES = ("validation_accuracy", "test_accuracy")
 
 
@@ -123,14 +125,23 @@ class SweepResults:
         write_rows(self.path / "sweep.csv", self.rows)
 
     def save(self) -> None:
+        """Write the tables and plots, and delete those of an earlier grid."""
         self.write_table()
+        plots = {}
         for number, axis in enumerate(self.varied if self.finished else ()):
             name = axis if axis.isidentifier() and axis.isascii() else f"axis_{number}"
-            figures.save(self.figure(axis), self.path / f"accuracy_against_{name}.png")
-        if self.scaling_laws:
-            figures.save(self.scaling_figure(), self.path / "scaling_law.png")
-            rows = [{"curve": name, **_law_columns(law)} for name, law in self.scaling_laws.items()]
-            write_rows(self.path / "scaling_law.csv", rows)
+            plots[f"accuracy_against_{name}.png"] = self.figure(axis)
+        laws = [{"curve": name, **_law_columns(law)} for name, law in self.scaling_laws.items()]
+        if laws:
+            plots["scaling_law.png"] = self.scaling_figure()
+        if leads() and (self.path / WRITTEN).exists():
+            for name in read_json(self.path / WRITTEN).get("files", []):
+                (self.path / Path(name).name).unlink(missing_ok=True)
+        write_json(self.path / WRITTEN, {"files": [*plots, *["scaling_law.csv"] * bool(laws)]})
+        for name, plot in plots.items():
+            figures.save(plot, self.path / name)
+        if laws:
+            write_rows(self.path / "scaling_law.csv", laws)
 
     def _curves(self, axis: str) -> dict[str, list[Outcome]]:
         others = [name for name in self.varied if name != axis]

@@ -16,11 +16,11 @@ from optisim.errors import FAILURES, OptisimError
 from optisim.experiments import recipe_for
 from optisim.experiments.recipe import Config
 from optisim.learning.together import shape_of, solve_together
-from optisim.runs.files import read_json
+from optisim.runs.files import read_json, write_json
 from optisim.runs.folder import RunFolder
 from optisim.settings import read_toml
 from optisim.sweeps.grid import Grid, Point, folder_name, read_grid
-from optisim.sweeps.results import Outcome, SweepResults
+from optisim.sweeps.results import WRITTEN, Outcome, SweepResults
 from optisim.training import Attempt, start
 
 POINTS_AT_ONCE = 16
@@ -54,8 +54,9 @@ def sweep(grid: str | Path | Mapping[str, Any], out: str | Path | None = None, *
 
     A second call with the same `out` trains only what is missing. A point that fails is recorded, and the rest go on.
     """
-    name, content = ("grid", grid) if isinstance(grid, Mapping) else (Path(grid).stem, read_toml(grid))
-    read, folder = read_grid(content, overrides), Path(f"runs/sweep-{name}" if out is None else out)
+    with devices.in_step():
+        name, content = ("grid", grid) if isinstance(grid, Mapping) else (Path(grid).stem, read_toml(grid))
+        read, folder = read_grid(content, overrides), Path(f"runs/sweep-{name}" if out is None else out)
     with devices.in_step():
         if devices.leads():
             _claim(folder)
@@ -73,17 +74,20 @@ def sweep(grid: str | Path | Mapping[str, Any], out: str | Path | None = None, *
     for waiting in alike.values():
         while waiting:
             if _train_some(waiting, read):
-                results().write_table()
+                with devices.in_step():
+                    results().write_table()
                 jax.clear_caches()  # compiled programs would otherwise pile up with every shape
-    results().save()
+    with devices.in_step():
+        results().save()
     return results()
 
 
 def _claim(folder: Path) -> None:
     """A sweep rewrites its table and plots, so it takes only a folder that is empty or already a sweep's."""
-    if not (folder / "points").is_dir() and not RunFolder(folder).vacant:
+    if not (folder / WRITTEN).is_file() and not RunFolder(folder).vacant:
         raise OptisimError(f"{folder} exists and is not a sweep's folder: choose another --out")
-    (folder / "points").mkdir(parents=True, exist_ok=True)
+    if not (folder / WRITTEN).is_file():
+        write_json(folder / WRITTEN, {"files": []})
 
 
 def _kind(config: Config) -> tuple:
@@ -95,12 +99,15 @@ def _kind(config: Config) -> tuple:
 def _train_some(waiting: list[Job], grid: Grid) -> bool:
     """Take as many points of one kind as fit in memory together, and finish them. Returns whether any had work left."""
     started: list[tuple[Job, Attempt]] = []
-    room = psutil.virtual_memory().available / 2
+    room, data = psutil.virtual_memory().available / 2, None
     with ExitStack() as locks:
         while waiting and len(started) < _most_at_once(started, room):
-            job, data = waiting.pop(0), started[0][1].data if started else None
+            job = waiting.pop(0)
             assert job.config and job.folder
             with job.may_fail():
+                with devices.in_step():
+                    # Finished points are checked against it too, so that one table never mixes two data sets.
+                    data = data or recipe_for(job.config.system).load_data(job.config)
                 if attempt := start(job.config, job.folder, locks, resume=True, data=data):
                     started.append((job, attempt))
                     attempt.recipe.programs = started[0][1].recipe.programs

@@ -125,7 +125,7 @@ class LightFieldConfig(LightBudget, BenchConfig):
             ("method surrogate sharpen", on_hardware, "there is hardware"),
             ("leakage shared_polarizers freeze_controls", not on_hardware, "the simulator is used alone"),
             (
-                "surrogate sharpen dither surrogate_steps control_steps",
+                "surrogate dither surrogate_steps control_steps",
                 self.method == "functional",
                 "method is functional",
             ),

@@ -1,6 +1,5 @@
 """Training a light-field network on hardware: by functional learning, or by a baseline with as many captures."""
 
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,6 @@ from jaxtyping import Array, PyTree
 
 from optisim.data import Dataset, Split
 from optisim.experiments.lightfield import baselines
-from optisim.experiments.lightfield.task import LightFieldTask
 from optisim.experiments.recipe import Metrics
 from optisim.hardware.simulated import SimulatedRig
 from optisim.layers.device import Device
@@ -35,12 +33,11 @@ def train_on_hardware(recipe: "LightFieldRecipe", data: Dataset, checkpoints: Ch
     initial = recipe.initial_params(data)
     model: Device | None
     if config.method == "functional":
-        task = replace(recipe.task, logit_scale=config.sharpen * config.logit_scale)
-        learner = FunctionalLearner(task, _surrogate(recipe), camera, config, config.keep_light)
+        learner = FunctionalLearner(recipe.task, _surrogate(recipe), camera, config, config.keep_light)
         network, fitted = learner.train(initial, recipe.nominal, data, checkpoints)
         model = partial(learner.predict, fitted.z, fitted.tables)
         if config.layers > 1:
-            network = _fine_tune_last_layer(task, learner, fitted, network, sample, data, checkpoints)
+            network = _fine_tune_last_layer(recipe, learner, fitted, network, sample, data, checkpoints)
     else:
         camera.check_exposure(
             sample.inputs[:EXPOSURE_FRAMES].reshape(-1, *recipe.shapes.input_shape), initial["controls"][0]
@@ -77,7 +74,7 @@ def _surrogate(recipe: "LightFieldRecipe") -> Surrogate:
 
 
 def _fine_tune_last_layer(
-    task: LightFieldTask,
+    recipe: "LightFieldRecipe",
     learner: FunctionalLearner,
     fitted: Any,
     network: PyTree,
@@ -86,7 +83,7 @@ def _fine_tune_last_layer(
     checkpoints: Checkpoints,
 ) -> PyTree:
     """Freeze the earlier layers, and train the last on what they really give, with predictions to fill out."""
-    config, camera = learner.training, learner.camera
+    config, task, camera = recipe.config, recipe.task, learner.camera
     real = np.asarray(task.hidden(network, camera.device("statistics"), sample.inputs)[0])
     model = partial(learner.predict, fitted.z, fitted.tables)
     same, statistics = task.hidden(network, model, sample.inputs)

@@ -112,10 +112,9 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         weights = (
             np.array([1 / (classes - 1), config.target_weight]) * classes / 2 if config.task == "recognise" else None
         )
+        logit_scale = config.logit_scale * (config.sharpen if config.hardware else 1)
         dead = dead.reshape(*cells, *(1,) * len(colour_axis))
-        self.task = LightFieldTask(
-            module, config.logit_scale, dead, weights, config.freeze_controls, config.train_layout
-        )
+        self.task = LightFieldTask(module, logit_scale, dead, weights, config.freeze_controls, config.train_layout)
         if config.method == "calibrated":
             calibration_regions(self)
 
