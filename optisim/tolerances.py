@@ -81,7 +81,7 @@ class Tolerances:
                 ax, {name: (value, mean)}, xlabel=figures.plain(name), ylabel="test accuracy", xscale="log"
             )
             ax.fill_between(value, low, high, alpha=0.25)
-            ax.set_xticks(value, [f"{size:.3g}" for size in value], fontsize=8)
+            ax.set_xticks(value, [f"{size:.{4 if 1e3 <= size < 1e4 else 3}g}" for size in value], fontsize=8)
             ax.minorticks_off()
             ax.axhline(sweep.without - ALLOWED_LOSS, color="grey", linestyle="--", linewidth=0.8)
         figure.suptitle("mean and 90% of draws; dashed: one point lost", fontsize=10)

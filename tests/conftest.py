@@ -1,3 +1,5 @@
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -15,9 +17,21 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 @pytest.fixture(scope="session", autouse=True)
 def compile_once(tmp_path_factory):
-    """Many tests build the same small programs, and compiling is most of their time."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    """Many tests build the same small programs, and compiling is most of their time. Workers and children share them."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"
+    for name, value in (
+        ("jax_compilation_cache_dir", str(folder)),
+        ("jax_persistent_cache_min_compile_time_secs", 0.05),
+    ):
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compile_quickly(request):
+    """Optimising a tiny program takes longer than running it. Modules marked `optimised` get the code that users get."""
+    jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimised"))
 
 
 @pytest.fixture(autouse=True)

@@ -236,14 +236,16 @@ def test_training_with_imperfections_and_for_brightness(few_digits, cli, refused
         MetasurfaceConfig.preset("bench", apertures=784, detector_distance_um=300, severity=1.5, hardware="simulated"),
         optisim.MicroringConfig.preset("bench", image_side=14, severity=2.0, hardware="simulated"),
         optisim.PercolationConfig.preset(
-            "bench", voters=3, grid_rows=4, grid_columns=4, severity=3.0, hardware="simulated"
+            "bench", voters=3, grid_rows=4, grid_columns=4, training_bits=64, severity=3.0, hardware="simulated"
         ),
     ],
     ids=lambda config: config.system,
 )
 def test_functional_learning_runs_on_other_hardware(config, few_digits, tmp_path):
     run = optisim.train(
-        config.replace(data=few_digits, epochs=3, batch_size=50, settings_per_epoch=8, control_steps=50),
+        config.replace(
+            data=few_digits, epochs=3, batch_size=50, settings_per_epoch=8, control_steps=50, surrogate_steps=50
+        ),
         tmp_path / "run",
     )
     assert run.metrics["test_accuracy"] > 0.5

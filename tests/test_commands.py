@@ -15,6 +15,8 @@ import optisim
 from optisim.runs.folder import RunFolder
 from optisim.training import default_folder
 
+pytestmark = pytest.mark.optimised
+
 SMALL = ["--apertures", 784, "--detector-distance-um", 300, "--epochs", 6, "--batch-size", 50]
 
 

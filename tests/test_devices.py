@@ -1,5 +1,6 @@
 """Several devices and several processes give what one device gives."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -85,7 +86,12 @@ def job(*words):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     command = [sys.executable, "-m", "optisim", *map(str, words), "--devices", "2", "--coordinator", address]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    pipes = {
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.PIPE,
+        "text": True,
+        "env": os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
+    }
     return [subprocess.Popen([*command, "--processes", "2", "--process-id", str(i)], **pipes) for i in range(2)]
 
 

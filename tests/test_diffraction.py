@@ -12,6 +12,8 @@ from optisim.physics.grids import filled_square, grid_points, square_side
 from optisim.physics.propagation import plan_dense
 from optisim.physics.waves import Wave
 
+pytestmark = pytest.mark.optimised
+
 pytestmark = pytest.mark.usefixtures("strict")
 intensity = jax.jit(diffraction.detector_intensity)
 

@@ -13,6 +13,8 @@ from optisim.layers.device import LinearDevice, weighted_sums
 from optisim.physics import lightfield
 from optisim.physics import polarization as pol
 
+pytestmark = pytest.mark.optimised
+
 BENCH = lightfield.Bench(side=5, width_um=10.0, depth_um=9.0)
 
 

@@ -18,6 +18,8 @@ from optisim.physics.bitstreams import decode, encode, multiply, pack, unpack
 from optisim.physics.percolation import digital_neuron, exact_curve, firing_probability, spanning_counts
 from optisim.physics.resistor_grid import analog_neuron, fit_sigmoid, grid_current, standard_patterns, threshold_between
 
+pytestmark = pytest.mark.optimised
+
 COUNTS = json.loads((Path(__file__).with_name("reference") / "spanning-counts.json").read_text())
 KEY, OTHER = jax.random.split(jax.random.key(0))
 

@@ -14,6 +14,8 @@ import optisim
 from optisim.experiments import RECIPES
 from optisim.runs.files import read_json, write_json
 
+pytestmark = pytest.mark.optimised
+
 RELEASED = Path(__file__).parent / "reference" / "format-1"
 HOSTILE = "=1+1<img src=x onerror=alert(1)>&amp;$x$"
 

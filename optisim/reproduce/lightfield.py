@@ -31,6 +31,8 @@ PARTS = (
 HARSH = 3.0
 ARRAYS = {"regular-2": "≥ 91.3%", "regular-3": "", "normal-3": "", "uniform": "≥ 90.5%"}
 DEAD_FRACTIONS = (0.2, 0.4, 0.6)
+# The paper's network is slower, and takes the loss as the simulator has it.
+FNN_STEPS: dict[str, Any] = {"control_steps": 96, "sharpen": 1.0}
 BASELINES = {
     "ideal": "",
     "calibrated": "23.50%",
@@ -112,7 +114,11 @@ def reproduce(study: Study) -> None:
         study.report("that rig's true gradient", "mnist", percent(_with_true_gradient(run)))
     if study.wants("fnn", "mnist"):
         on_mild["paper's FNN"] = on_rig(
-            "fnn", "functional learning with the paper's FNN", paper="90.78% with 102,400 captures", surrogate="fnn"
+            "fnn",
+            "functional learning with the paper's FNN",
+            paper="90.78% with 102,400 captures",
+            surrogate="fnn",
+            **FNN_STEPS,
         )
     if study.wants("baselines", "mnist"):
         for method, paper in BASELINES.items():

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 from scipy.optimize import least_squares
+from scipy.special import stdtrit
 
 FEWEST_SIZES = 4
 
@@ -31,7 +31,7 @@ def fit_scaling_law(seeds: Sequence[tuple[np.ndarray, np.ndarray]]) -> ScalingLa
     fits = np.array([_fit(*curve) for curve in seeds])
     spread = np.full(3, np.nan)
     if len(fits) > 1:
-        spread = stats.t.ppf(0.975, len(fits) - 1) * stats.sem(fits)
+        spread = stdtrit(len(fits) - 1, 0.975) * fits.std(axis=0, ddof=1) / np.sqrt(len(fits))
     mean = fits.mean(axis=0)
     floor, log_a, b = np.stack([mean, mean - spread, mean + spread], axis=1)
     law = ScalingLaw(Estimate(*floor.clip(0, 1).tolist()), Estimate(*np.exp(log_a).tolist()), Estimate(*b.tolist()), 0)

@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
+import scipy  # which loads its slow signal module only when that is used
 from scipy.ndimage import gaussian_filter, median_filter
-from scipy.signal import correlate
 
 ORIENTATIONS = [(bool(i & 1), bool(i & 2), bool(i & 4)) for i in range(8)]
 
@@ -26,7 +26,7 @@ def best_shift(commanded: np.ndarray, seen: np.ndarray) -> tuple[float, np.ndarr
     """The peak of the correlation over the last two axes, and its (y, x) to a fraction of a cell."""
     reach = commanded.shape[-1] // 4
     padded = np.pad(seen, [(0, 0)] * (seen.ndim - 2) + [(reach + 1, reach + 1)] * 2)
-    score = correlate(padded, commanded, mode="valid", method="fft").reshape(2 * reach + 3, -1)
+    score = scipy.signal.correlate(padded, commanded, mode="valid", method="fft").reshape(2 * reach + 3, -1)
     y, x = np.add(np.unravel_index(score[1:-1, 1:-1].argmax(), (2 * reach + 1,) * 2), 1)
     lines = score[y - 1 : y + 2, x], score[y, x - 1 : x + 2]
     fraction = [np.clip((c - a) / (2 * (2 * b - a - c) + 1e-30), -0.5, 0.5) for a, b, c in lines]
