@@ -17,7 +17,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 @pytest.fixture(scope="session", autouse=True)
 def compile_once(tmp_path_factory):
-    """Many tests build the same small programs, and compiling is most of their time. Workers and children share them."""
+    """Many tests build the same small programs, and compiling is most of their time. All processes share them."""
     own = tmp_path_factory.getbasetemp()
     folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"
     for name, value in (
@@ -30,7 +30,7 @@ def compile_once(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def compile_quickly(request):
-    """Optimising a tiny program takes longer than running it. Modules marked `optimised` get the code that users get."""
+    """Optimising a tiny program takes longer than running it. Modules marked `optimised` compile as users do."""
     jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimised"))
 
 
