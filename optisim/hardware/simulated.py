@@ -54,7 +54,7 @@ def in_steps(value: Array, bits: int) -> Array:
 
 def sensed(rng: np.random.Generator, light: np.ndarray, full_well: float, read_noise: float, bits: int) -> np.ndarray:
     """Light in [0, 1] as a detector of this full well and read noise (in electrons) reports it."""
-    sensor = {"read_noise_e": read_noise, "full_well_e": full_well, "adc_bits": bits}
+    sensor = {"read_noise_e": float(read_noise), "full_well_e": float(full_well), "adc_bits": bits}
     # Every call has one shape, so that it compiles once for a sensor.
     blocks = np.resize(np.maximum(light, 0) * full_well, (-(-light.size // BLOCK), BLOCK)).astype(np.float32)
     readings = [_detect(jax.random.key(rng.integers(2**31)), block, **sensor) for block in blocks]
