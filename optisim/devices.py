@@ -60,6 +60,9 @@ def use_devices(count: int | None = None) -> None:
         raise OptisimError(f"{count} devices were asked for, and JAX has {there}{late}")
     chosen = [device for devices in by_process for device in devices[:count]]
     _mesh = Mesh(np.array(chosen), (AXIS,)) if len(chosen) > 1 else None
+    if processes() > 1 and jax.default_backend() == "cpu":
+        # CPU processes wait only 30 s to connect, so they do that now, while none has other work.
+        spread(lambda ones: split(ones).sum())(np.ones(len(chosen)))
 
 
 def count() -> int:

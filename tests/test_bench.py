@@ -176,13 +176,13 @@ def test_a_ring_convolution_counts_the_light_of_both_ports(rng):
     plain = jax.lax.conv(images.transpose(0, 3, 1, 2), realised.transpose(3, 2, 0, 1), (1, 1), "SAME")
     assert relative_error(product(images, realised, (1, 1), "SAME"), plain.transpose(0, 2, 3, 1)) < 1e-5
     # At the middle pixel, each of the two kernels gets the patch's light, less the banks' loss.
-    assert seen[0][0, 12].sum() == pytest.approx(2 * images[0, 1:4, 1:4].sum() * passed.mean(), rel=0.02)
+    assert seen[0][0, 12].sum() == pytest.approx(2 * images[0, 1:4, 1:4].sum() * float(passed.mean()), rel=0.02)
 
 
 @pytest.mark.parametrize("system", ["microring", "nonnegative"])
 def test_photon_noise_falls_with_the_square_root_of_the_light(system):
     run = optisim.load_run(Path(__file__).parent / "reference/format-1" / system)
-    recipe, images = run.recipe, run.test_split().inputs[:200]
+    recipe, images = run.recipe, jnp.asarray(run.test_split().inputs[:200])
     noisy = jax.jit(
         lambda photons: recipe.perturbed(run.params, None, images, KEY, {**recipe.errors, "photons": photons})
     )

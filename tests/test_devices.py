@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -97,7 +98,7 @@ def job(*words):
 
 def finished(processes):
     try:
-        return [(*process.communicate(timeout=300), process.returncode) for process in processes]
+        return [(*process.communicate(timeout=200), process.returncode) for process in processes]
     finally:
         for process in processes:
             process.kill()
@@ -107,7 +108,10 @@ def test_two_processes_write_one_run_and_resume_after_a_kill(few_digits, cli, tm
     words = ["train", "metasurface", "--data", few_digits, "--apertures", 256, "--detector-distance-um", 150]
     words += ["--image-side", 8, "--epochs", 12, "--learning-rate", 0.03, "--out"]
     first = job(*words, tmp_path / "shared")
+    watchdog = threading.Timer(200, first[0].kill)
+    watchdog.start()
     assert any("epoch 2/" in line for line in first[0].stderr)
+    watchdog.cancel()
     for process in first:
         process.terminate()
     finished(first)

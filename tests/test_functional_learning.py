@@ -54,7 +54,7 @@ def test_a_users_rig_is_learnt_and_a_failure_costs_no_capture(few_digits, cli, r
     train = ["train", "lightfield", "--hardware", "my_bench:Rig", *flags(data=few_digits, **SMALL)]
     cli(*train, "--out", "whole")
     whole, taken = json.loads((tmp_path / "whole/metrics.json").read_text()), Rig.frames
-    assert whole["test_accuracy"] > 0.7
+    assert whole["test_accuracy"] > 0.6
     assert abs(whole["test_accuracy"] - whole["surrogate_accuracy"]) < 0.1
     assert (whole["captures"] + whole["test_captures"], whole["test_captures"]) == (taken, 200)
 

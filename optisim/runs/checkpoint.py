@@ -35,18 +35,26 @@ class Checkpoints:
         return self._earlier_seconds + time.monotonic() - self._started
 
     def save(self, stage: str, state: Any, history: History) -> None:
+        with in_step():
+            self._write(stage, state, history)
+
+    def restore(self, stage: str, initial: Any) -> tuple[Any, History]:
+        """The stage's saved state and history; at its first start, `initial`, which is then saved."""
+        # One process may find the file that another has just started. Both must then still wait exactly once.
+        with in_step():
+            if self.folder and (path := self.folder / f"{stage}.npz").exists():
+                return self._read(path, stage, initial)
+            self._write(stage, initial, [])
+            return initial, []
+
+    def _write(self, stage: str, state: Any, history: History) -> None:
         self.histories[stage] = history
         if self.folder:
             arrays = {f"leaf_{i}": leaf for i, leaf in enumerate(jax.tree.leaves(state))}
             notes = json.dumps({"history": history, "wall_seconds": self.wall_seconds})
-            with in_step():
-                write_arrays(self.folder / f"{stage}.npz", arrays | {"notes": notes})
+            write_arrays(self.folder / f"{stage}.npz", arrays | {"notes": notes})
 
-    def restore(self, stage: str, initial: Any) -> tuple[Any, History]:
-        """The stage's saved state and history; at its first start, `initial`, which is then saved."""
-        if not self.folder or not (path := self.folder / f"{stage}.npz").exists():
-            self.save(stage, initial, [])
-            return initial, []
+    def _read(self, path: Path, stage: str, initial: Any) -> tuple[Any, History]:
         arrays = read_arrays(path)
         expected, structure = jax.tree.flatten(initial)
         with reading(path):

@@ -112,7 +112,8 @@ def _train_some(waiting: list[Job], grid: Grid) -> bool:
                     started.append((job, attempt))
                     attempt.recipe.programs = started[0][1].recipe.programs
                 else:
-                    job.metrics = read_json(job.folder.path / "metrics.json")
+                    with devices.in_step():
+                        job.metrics = read_json(job.folder.path / "metrics.json")
         if len(started) > 1:
             # If one point diverges, each goes on alone from its checkpoint, and that one fails alone.
             with suppress(*FAILURES):
