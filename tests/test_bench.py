@@ -186,7 +186,7 @@ def test_photon_noise_falls_with_the_square_root_of_the_light(system):
     noisy = jax.jit(
         lambda photons: recipe.perturbed(run.params, None, images, KEY, {**recipe.errors, "photons": photons})
     )
-    exact, bright, dim = (noisy(jnp.float32(photons)) for photons in (1e15, 1e8, 1e6))
+    exact, bright, dim = (np.asarray(noisy(jnp.float32(photons))) for photons in (1e15, 1e8, 1e6))
     assert relative_error(exact, run.scores(images)) < 1e-3
     assert np.std(dim - exact) == pytest.approx(10 * np.std(bright - exact), rel=0.1)
     budget = recipe.light_budget(run.params, images, 1e6)
