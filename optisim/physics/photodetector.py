@@ -26,8 +26,7 @@ def shot_noise(key: PRNGKeyArray, mean: Array) -> Array:
         count, term, below = state
         return count + (below < quantile), term * small / k, below + term * small / k
 
-    start = 0 * small, jnp.exp(-small), jnp.exp(-small)
-    exact = jax.lax.fori_loop(1, 3 * EXACT_BELOW + 1, count_on, start, unroll=10)[0]
+    exact = jax.lax.fori_loop(1, 3 * EXACT_BELOW, count_on, (0 * small, jnp.exp(-small), jnp.exp(-small)))[0]
     return straight_through(smooth, jnp.where(mean < EXACT_BELOW, exact, jnp.round(smooth + (normal**2 - 1) / 6)))
 
 
