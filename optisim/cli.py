@@ -2,10 +2,11 @@
 
 import argparse
 import dataclasses
+import io
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -18,12 +19,17 @@ from optisim.report.tables import metric_rows
 from optisim.reporting import write_report
 from optisim.reproduce import STUDIES, reproduce
 from optisim.run import load_run
+from optisim.runs.claim import latest_folder
 from optisim.runs.folder import RunFolder
 from optisim.settings import read_toml
 from optisim.spectrum import write_spectrum
 from optisim.sweeps import sweep
+from optisim.text import one_line
 from optisim.tolerances import tolerance
-from optisim.training import default_folder, train
+from optisim.training import folder_to_resume, train
+
+# Marks the parsed arguments that are settings of a system.
+SETTING = "setting:"
 
 
 class Parser(argparse.ArgumentParser):
@@ -42,9 +48,9 @@ class Parser(argparse.ArgumentParser):
         return namespace, extra
 
 
-def _add_settings(parser: argparse.ArgumentParser, config_type: type[Config]) -> None:
-    group, quick = (parser.add_argument_group("settings (the quick preset's value in brackets)"), config_type.preset())
-    for field in dataclasses.fields(config_type):
+def _add_settings(group: Any, config_type: type[Config], names: Collection[str], *, with_values: bool) -> None:
+    quick = config_type.preset()
+    for field in (field for field in dataclasses.fields(config_type) if field.name in names):
         kind: Any = field.type
         options: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
         if kind is bool:
@@ -53,12 +59,13 @@ def _add_settings(parser: argparse.ArgumentParser, config_type: type[Config]) ->
             options = {"type": type(get_args(kind)[0]), "metavar": "|".join(map(str, get_args(kind)))}
         elif get_origin(kind) is tuple:
             options = {"type": get_args(kind)[0], "nargs": "*", "metavar": "N"}
-        help = f"{field.metadata['help']} [{getattr(quick, field.name)}]".replace("%", "%%")
-        group.add_argument("--" + field.name.replace("_", "-"), default=argparse.SUPPRESS, help=help, **options)
+        help = (field.metadata["help"] + f" [{getattr(quick, field.name)}]" * with_values).replace("%", "%%")
+        flag, key = "--" + field.name.replace("_", "-"), SETTING + field.name
+        group.add_argument(flag, dest=key, default=argparse.SUPPRESS, help=help, **options)
 
 
-def _settings_given(args: argparse.Namespace, config_type: type[Config]) -> dict[str, Any]:
-    return {f.name: getattr(args, f.name) for f in dataclasses.fields(config_type) if hasattr(args, f.name)}
+def _settings_given(args: argparse.Namespace) -> dict[str, Any]:
+    return {name.removeprefix(SETTING): value for name, value in vars(args).items() if name.startswith(SETTING)}
 
 
 def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -80,7 +87,7 @@ def _choose_devices(args: argparse.Namespace) -> None:
     cluster, count = _given(args, "coordinator", "processes", "process_id"), getattr(args, "devices", None)
     if cluster or getattr(args, "distributed", False):
         # The library that joins CPUs greets on descriptor 1. Results keep that output, and it gets standard error.
-        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
         os.dup2(2, 1)
         devices.join_processes(**cluster)
         devices.use_devices(count)
@@ -94,16 +101,15 @@ def _print_metrics(metrics: Metrics) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    config_type = RECIPES[args.system].config_type
+    config_type, flags = RECIPES[args.system].config_type, _settings_given(args)
     with devices.in_step():
         settings = read_toml(args.config) if args.config else {}
-        folder = RunFolder(args.out or default_folder(args.system, latest=args.resume))
-        if args.resume and folder.started and not args.preset:
+        folder = folder_to_resume(RunFolder(args.out or latest_folder(args.system))) if args.resume else None
+        if folder and folder.started and not args.preset:
             settings = folder.config() | settings
-        config = config_type.preset(args.preset or "quick", **settings | _settings_given(args, config_type))
-    run = train(
-        config, args.out, hardware=getattr(args, "hardware", None) or None, resume=args.resume, overwrite=args.overwrite
-    )
+        config = config_type.from_file(args.preset or "quick", settings, flags)
+    options = {name: getattr(args, name) for name in ("resume", "overwrite", "pictures")}
+    run = train(config, args.out, hardware=flags.get("hardware") or None, **options)
     if devices.leads():
         _print_metrics(run.metrics)
         print(f"run folder: {run.path}")
@@ -119,7 +125,9 @@ def _sweep(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    metrics = load_run(args.run, hardware=args.hardware).evaluate(args.data)
+    metrics = load_run(args.run, hardware=args.hardware).evaluate(
+        args.data, invert=args.invert, **_settings_given(args)
+    )
     if args.json:
         print(json.dumps(metrics))
     else:
@@ -127,8 +135,10 @@ def _evaluate(args: argparse.Namespace) -> None:
 
 
 def _predict(args: argparse.Namespace) -> None:
-    for path, name in zip(args.images, load_run(args.run, hardware=args.hardware).predict(args.images), strict=True):
-        print(f"{path}\t{name}")
+    found = load_run(args.run, hardware=args.hardware).predict_each(args.images, invert=args.invert)
+    for path, names in zip(args.images, found, strict=True):
+        for page, name in enumerate(names, 1):
+            print(one_line(path) + f":{page}" * (len(names) > 1), one_line(name), sep="\t")
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -143,9 +153,7 @@ def _export(args: argparse.Namespace) -> None:
 
 def _tolerance(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in ("data", "only", "draws", "images", "seed")}
-    found = tolerance(load_run(args.run), **options)
-    found.save(args.out or args.run)
-    print(found.report())
+    print(tolerance(load_run(args.run), out=args.out or args.run, **options).report())
 
 
 def _report(args: argparse.Namespace) -> None:
@@ -186,9 +194,15 @@ def build_parser() -> Parser:
         sub.add_argument("--config", type=Path, metavar="FILE.toml", help="overrides the preset; flags override both")
         sub.add_argument("--out", type=Path, metavar="RUN", help=f"the run folder [runs/{name}, numbered if taken]")
         sub.add_argument("--resume", action="store_true", help="continue the run, if there is one")
-        sub.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+        sub.add_argument(
+            "--overwrite", action="store_true", help="replace the run in --out, once the new one has finished"
+        )
+        sub.add_argument(
+            "--pictures", action=argparse.BooleanOptionalAction, default=True, help="draw the run's pictures"
+        )
         _add_devices(sub, processes=True)
-        _add_settings(sub, recipe.config_type)
+        group = sub.add_argument_group("settings (the quick preset's value in brackets)")
+        _add_settings(group, recipe.config_type, recipe.config_type.__dataclass_fields__, with_values=True)
 
     sub = command("sweep", _sweep, "train a grid of settings and seeds; a second call does what is missing")
     sub.add_argument("file", type=Path, metavar="FILE.toml")
@@ -202,7 +216,17 @@ def build_parser() -> Parser:
     sub.add_argument("--json", action="store_true", help="print one JSON object with the keys of metrics.json")
     sub.add_argument("--hardware", metavar="simulated|MODULE:FACTORY", help="measure on this hardware")
 
+    inverting: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "help": "take the images' negatives"}
+    sub.add_argument("--invert", **inverting)
+    listed_so_far: set[str] = set()
+    for name, recipe in RECIPES.items():
+        new = set(recipe.config_type.after_training()) - listed_so_far
+        group = sub.add_argument_group(f"imperfections for this test alone: {name}, and systems that share them")
+        _add_settings(group, recipe.config_type, new, with_values=False)
+        listed_so_far |= new
+
     sub = on_run("predict", _predict, "print each image's path, a tab and its class")
+    sub.add_argument("--invert", **inverting)
     sub.add_argument("--hardware", metavar="simulated|MODULE:FACTORY", help="measure on this hardware")
     sub.add_argument("images", nargs="+", metavar="IMAGE")
 
@@ -257,6 +281,8 @@ def build_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # redirected output on Windows has no Greek letters
     try:
         args = build_parser().parse_args(argv)
         _choose_devices(args)

@@ -13,8 +13,8 @@ from optisim.report import figures
 from optisim.report.page import Html, document, element, picture, table
 from optisim.report.tables import metric_rows
 from optisim.run import Run, load_run
-from optisim.runs.files import check_target, write_rows, write_text
-from optisim.tolerances import Tolerances, tolerance
+from optisim.runs.files import check_target, rows_bytes, write_bytes
+from optisim.tolerances import Tolerances, run_hash, tolerance
 
 # Fewer than `optisim tolerance` takes by default: enough for a first look.
 DRAWS, IMAGES = 8, 500
@@ -45,7 +45,7 @@ class Entry:
     def comparison(self) -> dict[str, Any]:
         run, measured = self.run, self.tolerances.light_budget if self.tolerances else {}
         throughput = (measured | run.metrics).get("throughput")
-        parameters, devices, power = run.recipe.inventory(run.params)
+        optical, digital, devices, power = run.recipe.inventory(run.params)
         light = run.recipe.light_needed(throughput, self.photons) if throughput and self.photons else {}
         return {
             "run": self.name,
@@ -53,7 +53,10 @@ class Entry:
             "data": Path(run.config.data).name,
             "tested_on": self.tested_on,
             "test_accuracy": run.metrics["test_accuracy"],
-            "parameters": parameters,
+            "test_balanced_accuracy": run.metrics.get("test_balanced_accuracy"),
+            "parameters": optical + digital,
+            "optical_parameters": optical,
+            "digital_parameters": digital,
             "devices": ", ".join(_counted(kind, count) for kind, count in devices.items()),
             "detected_photons": self.photons if light else None,
             "light_energy_pj": light.get("light_energy_pj"),
@@ -80,6 +83,8 @@ def write_report(
     opened = [run if isinstance(run, Run) else load_run(run) for run in given]
     if not opened:
         raise OptisimError("a report needs at least one run")
+    for run in opened:
+        run.refuse_own_file(to)
     if data and not tolerances:
         raise OptisimError("the data is only for measuring tolerances: leave out --data or --no-tolerances")
     entries = [
@@ -87,11 +92,13 @@ def write_report(
         for name, run in zip(_names(opened), opened, strict=True)
     ]
     if suffix == ".csv":
-        write_rows(to, [entry.comparison() for entry in entries])
+        content = rows_bytes([entry.comparison() for entry in entries])
     else:
         title = entries[0].name if len(entries) == 1 else f"{len(entries)} runs compared"
         sections = (_section(number, entry) for number, entry in enumerate(entries))
-        write_text(to, document(f"optisim: {title}", element("h1", title), _comparison(entries), *sections))
+        page = document(f"optisim: {title}", element("h1", title), _comparison(entries), *sections)
+        content = page.encode(errors="backslashreplace")
+    write_bytes(to, content, overwrite=overwrite)
     return to
 
 
@@ -112,7 +119,11 @@ def _worth_sweeping(run: Run, suffix: str) -> list[str]:
 
 def _tolerances(run: Run, data: str | Path | None, names: list[str]) -> tuple[Tolerances | None, str]:
     if not data and (run.path / "tolerance.csv").is_file() and (saved := Tolerances.load(run.path)).sweeps:
-        return saved, "As optisim tolerance saved them."
+        about = saved.subject.about
+        if about.get("run_sha256") == run_hash(run):
+            return saved, f"As optisim tolerance saved them, on {about['data']}."
+        if run.recipe.spec.format_1 and not about.get("run_sha256"):
+            return saved, "As optisim tolerance saved them. The file does not say on which data."
     if run.config.hardware_name:
         return None, "A run that was trained on hardware has none: the simulator lacks that hardware's faults."
     if not names or run.recipe.errors.get("contrast"):
@@ -134,7 +145,9 @@ def _comparison(entries: list[Entry]) -> Html:
         "data": ("data", "{}"),
         "tested_on": ("tested on", "{}"),
         "test_accuracy": ("test accuracy", "{:.2%}"),
-        "parameters": ("trained parameters", "{:,}"),
+        "test_balanced_accuracy": ("balanced", "{:.2%}"),
+        "optical_parameters": ("optical parameters", "{:,}"),
+        "digital_parameters": ("digital parameters", "{:,}"),
         "devices": ("devices", "{}"),
         "light_energy_pj": ("light energy (pJ)", "{:.3g}"),
         "energy_pj": ("electronics energy (pJ)", "{:.3g}"),

@@ -2,22 +2,29 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
+from flax.errors import FlaxError
 from jaxtyping import PyTree
 from PIL import Image
 
+from optisim.console import say
 from optisim.data import Split
-from optisim.data.dataset import Provenance, checked_images
-from optisim.data.images import fit_images, full_scale, read_image
+from optisim.data.dataset import Provenance
+from optisim.data.sources import load_inputs
 from optisim.errors import OptisimError, reading, unknown
 from optisim.experiments import recipe_for
 from optisim.experiments.recipe import Config, Metrics, Recipe
 from optisim.hardware import Hardware
-from optisim.runs.files import check_target, read_json, write_arrays, write_bytes, write_csv
-from optisim.runs.folder import RunFolder
+from optisim.runs.files import arrays_bytes, check_target, csv_bytes, read_json, write_bytes
+from optisim.runs.folder import CORE, RunFolder
+
+MAX_LEVELS = 2**24
+Images = Iterable[str | Path] | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -45,40 +52,52 @@ class Run:
         with reading(path), Image.open(path, formats=["PNG"]) as image:
             return image.copy()
 
-    def test_split(self, data: str | Path | None = None) -> Split:
-        fingerprint = RunFolder(self.path).manifest()["data_sha256"]
-        return self.recipe.load_test_split(data or self.config.data, Provenance(self.config.data, fingerprint))
+    def test_split(self, data: str | Path | None = None, *, invert: bool | None = None) -> Split:
+        """The test images of the run's own data or of `data`, less any that training saw."""
+        folder = RunFolder(self.path)
+        trained_on = Provenance(self.config.data, folder.manifest()["data_sha256"], folder.seen())
+        return self.recipe.load_test_split(data or self.config.data, trained_on, invert)
 
-    def evaluate(self, data: str | Path | None = None) -> Metrics:
-        """`metrics`, with the test figures measured again, on the run's own data or on `data`."""
-        test = self.test_split(data)
-        measured = self.recipe.evaluate(self.params, test, self.recipe.scores(self.params, test.inputs))
-        stale = dict.fromkeys(self.metrics.keys() & self.recipe.measured_once) if data else {}
-        kept = {name: value for name, value in measured.items() if name in self.metrics or name.startswith("test_")}
-        return self.metrics | stale | {"test_size": test.size} | kept
+    def is_own(self, test: Split, data: str | Path | None) -> bool:
+        """Whether `test`, which came from `data`, holds just the images that `metrics` reports on."""
+        own = RunFolder(self.path).manifest().get("test_sha256")
+        return test.fingerprint() == own if own else not data
 
-    def scores(self, images: Iterable[str | Path] | np.ndarray) -> np.ndarray:
-        """The device's output for image files or a stack of images, resized and made grey as it needs."""
-        shape = self.recipe.spec.image_shape
-        if isinstance(images, str | Path):
-            images = [images]
-        items = images if isinstance(images, np.ndarray | jax.Array) else list(images)
-        if len(items) and isinstance(items[0], str | Path):
-            inputs = np.concatenate([fit_images(read_image(path)[None], shape) for path in items])
-        else:
-            stack = np.asarray(items)
-            alone = stack.ndim == 2 or (
-                stack.ndim == 3 and stack.shape[2] in (1, 3, 4) and stack.shape[1:] != shape[:2]
-            )
-            stack = checked_images(stack[None] if alone else stack, "the input")
-            inputs = fit_images(stack, shape, full_scale(stack.max(), self.recipe.spec.full_scale))
-        return self.recipe.scores(self.params, inputs)
+    def evaluate(self, data: str | Path | None = None, *, invert: bool | None = None, **imperfections: Any) -> Metrics:
+        """`metrics`, with the test figures measured again, on the run's own data or on `data`.
 
-    def predict(self, images: Iterable[str | Path] | np.ndarray) -> list[str]:
-        """The class of each image file, or of each image in a stack."""
+        `imperfections` are settings such as `phase_levels=8`, which apply to this test alone.
+        """
+        recipe = self.recipe.with_imperfections(self.params, **imperfections)
+        test = self.test_split(data, invert=invert)
+        own = self.is_own(test, data)
+        if not own and not data and not invert:
+            say(f"the test images in {self.config.data} are no longer those that {self.path} was tested on")
+        measured = recipe.evaluate(self.params, test, recipe.scores(self.params, test.inputs))
+        if own and not imperfections:
+            return self.metrics | {name: measured[name] for name in measured.keys() & self.metrics.keys()}
+        stale = [name for name in self.metrics if name in recipe.measured_once or name.startswith("test_")]
+        return self.metrics | dict.fromkeys(stale) | {"test_size": test.size} | measured
+
+    def scores(self, images: Images, *, invert: bool | None = None) -> np.ndarray:
+        """The device's output for image files or a stack of images, resized and made grey as it needs.
+
+        A file of several pages gives a row for each. `invert` takes the images' negatives. Without a choice, images
+        that look like negatives of the training images are refused.
+        """
+        return self.recipe.scores(self.params, np.concatenate(load_inputs(images, self.recipe.spec, invert)))
+
+    def predict(self, images: Images, *, invert: bool | None = None) -> list[str]:
+        """The class of each image that `scores` has a row for."""
+        return [name for names in self.predict_each(images, invert=invert) for name in names]
+
+    def predict_each(self, images: Images, *, invert: bool | None = None) -> list[list[str]]:
+        """The same, as a list of its pages' classes for each file."""
         if not self.recipe.class_names:
             raise OptisimError("this run estimates depth and has no classes: its maps come from Run.scores in Python")
-        return [self.recipe.class_names[i] for i in self.scores(images).argmax(axis=1)]
+        stacks = load_inputs(images, self.recipe.spec, invert)
+        best = iter(self.recipe.scores(self.params, np.concatenate(stacks)).argmax(axis=1))
+        return [[self.recipe.class_names[next(best)] for _ in stack] for stack in stacks]
 
     def export(self, to: str | Path, *, levels: int = 0, overwrite: bool = False) -> PyTree:
         """Write the trained hardware in the format of the suffix, and return the parameters as written.
@@ -86,22 +105,30 @@ class Run:
         `levels` rounds the thicknesses, drives or weights to so many steps. Some formats always have levels.
         """
         to, recipe = Path(to), self.recipe
-        if to.resolve() == (self.path / "params.npz").resolve():
-            raise OptisimError(f"{to} is the run's own parameter file: choose another name")
-        if levels < 0 or levels == 1:
-            raise OptisimError(f"levels must be 2 or more, not {levels}")
+        self.refuse_own_file(to)
+        if levels and not 2 <= levels <= MAX_LEVELS:
+            raise OptisimError(f"levels must be 2 or more, and at most {MAX_LEVELS:,}, not {levels}")
         suffix = check_target(to, [".npz", ".csv", *recipe.writers()], overwrite)
         writer = recipe.writers().get(suffix)
         levels = levels or (writer.default_levels if writer else 0)
         params = recipe.in_levels(self.params, levels) if levels else self.params
         if writer:
-            write_bytes(to, writer.encode(recipe.design(params), levels))
+            content = writer.encode(recipe.design(params), levels)
         elif suffix == ".csv":
-            write_csv(to, recipe.table(params))
+            content = csv_bytes(recipe.table(params))
         else:
             about = {"class_names": np.array(recipe.class_names, str), "image_shape": np.array(recipe.spec.image_shape)}
-            write_arrays(to, recipe.design(params) | about)
+            content = arrays_bytes(recipe.design(params) | about)
+        write_bytes(to, content, overwrite=overwrite)
         return params
+
+    def refuse_own_file(self, path: Path) -> None:
+        """Even with --overwrite, an output must not replace a part of the run."""
+        path, home = path.resolve(), self.path.resolve()
+        if path == home / "params.npz":
+            raise OptisimError(f"{path} is the run's own parameter file: choose another name")
+        if path.is_relative_to(home) and (path in [home / name for name in CORE] or RunFolder(home).ledger.owns(path)):
+            raise OptisimError(f"{path} is a part of the run: choose another name")
 
     def accuracy_of(self, params: PyTree, data: str | Path | None = None) -> float:
         """The test accuracy that other parameters, such as those that `export` returns, give on this device."""
@@ -110,17 +137,33 @@ class Run:
 
 def stored_config(folder: RunFolder) -> Config:
     settings = folder.config()
-    return recipe_for(str(settings.pop("system", None))).config_type.from_dict(settings)
+    return recipe_for(str(settings.pop("system", None))).config_type.as_recorded(settings)
 
 
 def load_run(path: str | Path, *, hardware: Hardware | str | None = None) -> Run:
     """Open a finished run. Nothing in the folder is executed or imported, so a user's `hardware` is given again."""
     folder = RunFolder(Path(path))
+    if not folder.finished and folder.exists and folder.is_being_replaced:
+        with folder.claimed():
+            folder.finish_replacing()
     spec = folder.spec()
     if not folder.finished:
         raise OptisimError(f"{path} has not finished training: continue it with optisim train --resume")
     config, params = stored_config(folder), folder.params()
     recipe = recipe_for(config.system)(config, spec)
     recipe.prepare(params)
+    if spec.format_1:
+        _check_shapes(recipe, params, folder.path)
     recipe.connect(hardware)
     return Run(folder.path, recipe, params, read_json(folder.path / "metrics.json"))
+
+
+def _check_shapes(recipe: Recipe, params: PyTree, path: Path) -> None:
+    """Format 1 kept no second record of the settings, so only an edit that changes a shape can be seen."""
+    images = np.zeros((2, *recipe.spec.image_shape), np.float32)
+    try:
+        jax.eval_shape(
+            partial(recipe.perturbed, errors=recipe.errors), params, recipe.tables, images, jax.random.key(0)
+        )
+    except (FlaxError, KeyError, TypeError, ValueError) as error:
+        raise OptisimError(f"{path / 'config.toml'} was edited: it no longer describes the run's parameters") from error

@@ -5,12 +5,14 @@ import math
 import numbers
 import operator
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, get_args, get_origin
 
 from optisim.errors import OptisimError, reading, unknown
+from optisim.text import decode_text, one_line
 
 S = TypeVar("S", bound="Settings")
 _LIMITS = {"above": operator.gt, "at_least": operator.ge, "below": operator.lt, "at_most": operator.le}
@@ -19,6 +21,11 @@ _LIMITS = {"above": operator.gt, "at_least": operator.ge, "below": operator.lt, 
 def setting(default: Any, help: str, **limits: float) -> Any:
     """Declare a field. Limits are any of `above`, `at_least`, `below` and `at_most`."""
     return dataclasses.field(default=default, metadata={"help": help, "limits": limits})
+
+
+def imperfection(default: Any, help: str, **limits: float) -> Any:
+    """Declare a field that a trained device can also be tested under."""
+    return dataclasses.field(default=default, metadata={"help": help, "limits": limits, "after_training": True})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,13 +43,18 @@ class Settings:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        cls._refuse_unknown(values)
+        return cls(**values)
+
+    @classmethod
+    def _refuse_unknown(cls, values: Mapping[str, Any]) -> None:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in values.keys() - known:
             raise unknown("setting", name, known)
-        return cls(**values)
 
     def replace(self, **changes: Any) -> Self:
-        return self.from_dict(vars(self) | changes)
+        self._refuse_unknown(changes)
+        return dataclasses.replace(self, **changes)
 
     def part(self, kind: type[S]) -> S:
         """The settings that this class inherits from `kind`, on their own."""
@@ -69,7 +81,10 @@ def _checked(name: str, value: Any, kind: Any, limits: Mapping[str, float]) -> A
         raise OptisimError(f"{name} must be {words}, not {value!r}")
     if kind is float and not math.isfinite(value):
         raise OptisimError(f"{name} must be finite, not {value}")
-    for word, limit in limits.items():
+    if kind is str and re.search("[\ud800-\udfff]", str(value)):
+        raise OptisimError(f"{name} has a name that is not UTF-8 ({one_line(str(value))}): rename it")
+    # Whole numbers end up in 32 bits.
+    for word, limit in ({"at_most": 2**31 - 1} | dict(limits) if kind is int else limits).items():
         if not _LIMITS[word](value, limit):
             wanted = "positive" if (word, limit) == ("above", 0) else f"{word.replace('_', ' ')} {limit}"
             raise OptisimError(f"{name} must be {wanted}, not {value}")
@@ -78,4 +93,4 @@ def _checked(name: str, value: Any, kind: Any, limits: Mapping[str, float]) -> A
 
 def read_toml(path: str | Path) -> dict[str, Any]:
     with reading(path):
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        return tomllib.loads(decode_text(Path(path).read_bytes()))

@@ -1,6 +1,6 @@
 """A trained device's accuracy against each of its imperfections."""
 
-import csv
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 from matplotlib.figure import Figure
 
-from optisim.console import progress_bar
+from optisim.console import progress_bar, say
 from optisim.data import Split
 from optisim.devices import spread
 from optisim.errors import OptisimError, reading, unknown
@@ -22,10 +22,12 @@ from optisim.experiments.recipe import Metrics, Recipe
 from optisim.report import figures
 from optisim.report.tables import markdown_table
 from optisim.run import Run
-from optisim.runs.files import write_csv
+from optisim.tolerance_files import NAME, Row, add_rows, file_for, read_rows
 
 DRAWS_AT_ONCE = 4
 ALLOWED_LOSS = 0.01
+MAX_DRAWS = 100_000
+COLUMNS = "imperfection", "value", "mean_accuracy", "low_accuracy", "high_accuracy", "accuracy_without"
 
 
 class Point(NamedTuple):
@@ -33,6 +35,10 @@ class Point(NamedTuple):
     mean: float
     low: float  # the 5th and 95th percentiles over the draws
     high: float
+
+    @property
+    def spread(self) -> str:
+        return f"{self.low:.2%} to {self.high:.2%}" if self.low < self.high else "the same"
 
 
 class Sweep(NamedTuple):
@@ -46,10 +52,26 @@ class Sweep(NamedTuple):
         return passing[-1].value if passing else None
 
 
+class Subject(NamedTuple):
+    """What a study measured, and how."""
+
+    about: Row
+    home: Path | None = None  # the run's folder, if the data is the run's own
+
+    def file_in(self, folder: Path) -> Path:
+        return file_for(folder, self.about, is_the_runs=self.home == folder.resolve())
+
+
+def run_hash(run: Run) -> str:
+    arrays = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(run.params))
+    return hashlib.sha256(arrays).hexdigest()[:16]
+
+
 @dataclass(frozen=True)
 class Tolerances:
     sweeps: dict[str, Sweep]
     light_budget: Metrics  # at the fewest photons that cost under one point, for systems that count photons
+    subject: Subject
 
     def limits(self) -> tuple[Sequence[str], list[Sequence[str]]]:
         """A table's header and rows."""
@@ -60,7 +82,7 @@ class Tolerances:
 
     def report(self) -> str:
         rows = [
-            (name, f"{point.value:g}", f"{point.mean:.2%}", f"{point.low:.2%} to {point.high:.2%}")
+            (name, f"{point.value:g}", f"{point.mean:.2%}", point.spread)
             for name, sweep in self.sweeps.items()
             for point in sweep.points
         ]
@@ -87,20 +109,32 @@ class Tolerances:
         figure.suptitle("mean and 90% of draws; dashed: one point lost", fontsize=10)
         return figure
 
-    def save(self, folder: str | Path) -> None:
-        rows = [(name, *point, sweep.without) for name, sweep in self.sweeps.items() for point in sweep.points]
-        names = "imperfection", "value", "mean_accuracy", "low_accuracy", "high_accuracy", "accuracy_without"
-        write_csv(Path(folder, "tolerance.csv"), dict(zip(names, zip(*rows, strict=True), strict=True)))
-        figures.save(self.figure(), Path(folder, "tolerance.png"))
+    def save(self, folder: str | Path) -> Path:
+        """Add the sweeps to `tolerance.csv` and its picture, and return the file's path.
+
+        A study of another run or of other data gets a file of its own. No file of the user's is replaced.
+        """
+        path = self.subject.file_in(Path(folder))
+        rows = [
+            dict(zip(COLUMNS, (name, *point, sweep.without), strict=True)) | self.subject.about
+            for name, sweep in self.sweeps.items()
+            for point in sweep.points
+        ]
+        add_rows(path, rows, lambda rows: figures.png_bytes(self._of_rows(rows).figure()))
+        return path
 
     @classmethod
     def load(cls, folder: str | Path) -> "Tolerances":
-        """The sweeps that `save` wrote."""
-        path, sweeps = Path(folder, "tolerance.csv"), dict[str, Sweep]()
-        with reading(path):
-            for name, *point, without in list(csv.reader(path.read_text(encoding="utf-8-sig").splitlines()))[1:]:
-                sweeps.setdefault(name, Sweep(float(without), [])).points.append(Point(*map(float, point)))
-        return cls(sweeps, {})
+        """The sweeps in a folder's `tolerance.csv`."""
+        with reading(path := Path(folder, NAME)):
+            return cls._of_rows(read_rows(path))
+
+    @classmethod
+    def _of_rows(cls, rows: list[Row]) -> "Tolerances":
+        sweeps: dict[str, Sweep] = {}
+        for name, *point, without in (list(row.values())[: len(COLUMNS)] for row in rows):
+            sweeps.setdefault(name, Sweep(float(without), [])).points.append(Point(*map(float, point)))
+        return cls(sweeps, {}, Subject(rows[-1] if rows else {}))
 
 
 def drawn_accuracies(recipe: Recipe, name: str | None = None) -> Callable[..., Array]:
@@ -116,7 +150,7 @@ def drawn_accuracies(recipe: Recipe, name: str | None = None) -> Callable[..., A
 
         def one_draw(key: Array) -> Array:
             scores = jax.lax.map(
-                lambda images: recipe.perturbed(params, tables, images, key, errors), test.inputs[index]
+                lambda images: recipe.fabricated(params, tables, images, key, errors), test.inputs[index]
             )
             return recipe.share_right(scores.reshape(-1, *scores.shape[2:])[: test.size], test.targets)
 
@@ -133,17 +167,26 @@ def tolerance(
     draws: int = 20,
     images: int = 1000,
     seed: int = 0,
+    out: str | Path | None = None,
 ) -> Tolerances:
-    """Sweep each imperfection in turn in the simulator, with the others as the run has them."""
+    """Sweep each imperfection in turn in the simulator, with the others as the run has them.
+
+    With `out`, the study is saved in that folder, which is checked first.
+    """
     recipe, faults = run.recipe, run.recipe.imperfections()
     if run.config.hardware_name:
         raise OptisimError("this run was trained on hardware, whose own faults the simulator does not have")
-    if draws < 1 or images < 1 or seed < 0:
-        raise OptisimError("draws and images must be positive, and the seed not negative")
+    if not 0 < draws <= MAX_DRAWS or images < 1 or not 0 <= seed < 2**31:
+        raise OptisimError(f"draws must be from 1 to {MAX_DRAWS:,}, images positive, and the seed from 0 to 2³¹ − 1")
     chosen = [name.replace("-", "_") for name in only] or list(faults)
     for name in set(chosen) - set(faults):
         raise unknown("imperfection", name, faults)
     test = run.test_split(data)
+    about = {"data": Path(data or run.config.data).name, "draws": draws, "images": min(images, test.size), "seed": seed}
+    about |= {"data_sha256": test.fingerprint()[:16], "run_sha256": run_hash(run)}
+    subject = Subject(about, run.path.resolve() if run.is_own(test, data) else None)
+    if out is not None:
+        subject.file_in(Path(out))
     test = jax.device_put(test.take(np.sort(np.random.default_rng(0).permutation(test.size)[:images])))
     keys, params = jax.random.split(jax.random.key(seed), draws), jax.device_put(run.params)
     as_trained: list[np.ndarray] = []
@@ -152,7 +195,7 @@ def tolerance(
         active = [
             other for other, fault in faults.items() if (swept if other == name else recipe.errors[other] != fault.off)
         ]
-        return keys if any(faults[other].random for other in active) else keys[:1]
+        return keys if recipe.differs_as_made or any(faults[other].random for other in active) else keys[:1]
 
     def replanned(name: str, value: float, swept: bool = True) -> np.ndarray:
         if value == recipe.errors[name] and as_trained:
@@ -174,4 +217,8 @@ def tolerance(
                 advance(1)
             sweeps[name] = Sweep(float(replanned(name, fault.off, swept=False).mean()), points)
     photons = sweeps["photons"].limit if "photons" in sweeps else None
-    return Tolerances(sweeps, recipe.light_budget(run.params, np.asarray(test.inputs), photons) if photons else {})
+    budget = recipe.light_budget(run.params, np.asarray(test.inputs), photons) if photons else {}
+    study = Tolerances(sweeps, budget, subject)
+    if out is not None:
+        say(f"wrote {study.save(out)}")
+    return study

@@ -66,6 +66,17 @@ def few_digits(digits, tmp_path_factory):
 
 
 @pytest.fixture
+def small(digits):
+    return {name: array[:60] for name, array in digits.items()}
+
+
+@pytest.fixture
+def clean(small, tmp_path_factory):
+    np.savez(path := tmp_path_factory.mktemp("clean") / "clean.npz", **small)
+    return optisim.load_dataset(path)
+
+
+@pytest.fixture
 def cli(capsys):
     """Run a command that must succeed, and return its standard output."""
 

@@ -1,5 +1,6 @@
 """The commands as a user runs them, on a small metasurface."""
 
+import io
 import json
 import shutil
 import subprocess
@@ -12,8 +13,9 @@ from PIL import Image
 from references import metasurface_intensity
 
 import optisim
+from optisim.cli import main
+from optisim.runs.claim import latest_folder, new_folder
 from optisim.runs.folder import RunFolder
-from optisim.training import default_folder
 
 pytestmark = pytest.mark.optimised
 
@@ -35,7 +37,7 @@ def same_params(a, b):
 def test_a_run_learns_and_holds_what_is_promised(run, cli):
     metrics = json.loads((run.path / "metrics.json").read_text())
     assert metrics["test_accuracy"] > 0.75
-    assert (metrics["train_size"], metrics["test_size"], metrics["format_version"]) == (900, 200, 1)
+    assert (metrics["train_size"], metrics["test_size"], metrics["format_version"]) == (900, 200, 2)
     for name in ("phase_map", "detector_plane", "training_curve", "confusion_matrix"):
         with Image.open(run.path / f"{name}.png") as picture:
             assert np.asarray(picture).std() > 10
@@ -64,7 +66,7 @@ def test_a_killed_run_resumes_to_the_same_result(run, few_digits, cli, refused, 
     assert "has not finished" in refused("evaluate", out)
     assert "--resume or --overwrite" in refused(*words)
     assert "epochs = 6" in refused(*words, "--resume", "--epochs", 7)
-    with RunFolder(out).locked():
+    with RunFolder(out).claimed():
         assert "another process" in refused(*words, "--resume")
     cli("train", "metasurface", "--out", out, "--resume")
     assert same_params(run.path, out)
@@ -135,6 +137,9 @@ def test_an_export_simulates_without_optisim(design, digits, cli, tmp_path):
         (["--data", "mnsit"], "did you mean 'mnist'"),
         (["--apertures", 10**11], "GB of memory"),
         (["--surfaces", 3], "evenly"),
+        (["--epochs", 10**8], "at most 100000"),
+        (["--surrogate-steps", 240], "no effect"),
+        (["--bandwidth", 0.5, "--wavelengths", 1], "no effect"),
         (["--detection", "direct", "--pairs", 2], "no effect"),
     ],
 )
@@ -178,6 +183,14 @@ def test_reproduce_prints_ours_beside_the_papers(few_digits, cli, refused, tmp_p
     assert "did you mean 'best'" in refused(*words, "--only", "bets")
 
 
+def test_help_is_printed_where_the_output_has_no_greek(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    with pytest.raises(SystemExit, match="0"):
+        main(["train", "metasurface", "--help"])
+    sys.stdout.seek(0)
+    assert "--pitch-um" in sys.stdout.read()
+
+
 def test_importing_changes_no_jax_setting():
     code = "import jax; old = dict(jax.config.values); import optisim; assert old.items() <= jax.config.values.items()"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
@@ -192,9 +205,9 @@ def test_another_programs_run_json_does_not_make_a_folder_ours(refused, tmp_path
 
 def test_default_folders_count_on_from_the_highest(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert default_folder("microring", latest=True).name == "microring"
+    assert latest_folder("microring").name == "microring"
     (tmp_path / "runs/microring-3").mkdir(parents=True)
-    assert [default_folder("microring", latest=latest).name for latest in (True, False)] == [
+    assert [folder("microring").name for folder in (latest_folder, new_folder)] == [
         "microring-3",
         "microring-4",
     ]
@@ -204,8 +217,8 @@ def test_evaluation_never_takes_training_images_and_keeps_their_scale(digits, tm
     images, labels = digits["x_train"][:100] / 250, digits["y_train"][:100]
     np.savez(tmp_path / "d.npz", x=images, y=labels)
     run = optisim.train(optisim.MetasurfaceConfig(data=tmp_path / "d.npz", apertures=16, epochs=1), tmp_path / "run")
+    held_out = run.test_split()
     assert (run.test_split().size, run.test_split().inputs.max()) == (20, pytest.approx(1))
     np.testing.assert_allclose(run.scores(np.stack([images[0]] * 3, axis=-1)), run.scores(images[:1]), atol=1e-6)
     np.savez(tmp_path / "d.npz", x=images[1:], y=labels[1:])
-    with pytest.raises(optisim.OptisimError, match="changed since training"):
-        run.evaluate()
+    assert set(run.test_split().image_hashes()) <= set(held_out.image_hashes())

@@ -1,8 +1,8 @@
 import functools
-import gzip
 import hashlib
 import http.server
 import io
+import struct
 import tarfile
 import threading
 
@@ -12,41 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from PIL import Image
+from saved_data import assert_same, idx_bytes, write_idx
 
 from optisim import OptisimError, load_dataset
 from optisim.data import download
-from optisim.data.formats import parse_idx
-from optisim.data.images import read_image
-
-
-def idx_bytes(array):
-    return bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
-
-
-def write_idx(folder, data, rename=str):
-    folder.mkdir(exist_ok=True)
-    for part, key in (("train", "train"), ("t10k", "test")):
-        (folder / rename(f"{part}-images-idx3-ubyte.gz")).write_bytes(gzip.compress(idx_bytes(data[f"x_{key}"])))
-        (folder / rename(f"{part}-labels-idx1-ubyte")).write_bytes(idx_bytes(data[f"y_{key}"]))
-    return folder
-
-
-def assert_same(a, b):
-    assert a.spec == b.spec
-    for name in ("train", "validation", "test"):
-        for ours, theirs in zip(getattr(a, name), getattr(b, name), strict=True):
-            np.testing.assert_allclose(ours, theirs, atol=1e-6)
-
-
-@pytest.fixture
-def small(digits):
-    return {name: array[:60] for name, array in digits.items()}
-
-
-@pytest.fixture
-def clean(small, tmp_path):
-    np.savez(tmp_path / "clean.npz", **small)
-    return load_dataset(tmp_path / "clean.npz")
+from optisim.data.containers import parse_idx
+from optisim.data.images import fit_images
+from optisim.data.pictures import read_picture
 
 
 def test_the_sample_splits_evenly_and_without_overlap():
@@ -76,6 +48,11 @@ def test_idx_round_trips_and_any_truncation_is_refused(array, cut):
     "change",
     [
         lambda k, v: (k.upper(), v),
+        lambda k, v: (k.replace("_", ""), v),
+        lambda k, v: (k[2:] + k[0].upper(), v.reshape(60, -1)),
+        lambda k, v: (k, v / 255 if k == "x_test" else v),
+        lambda k, v: (k, v.astype(np.uint16) * 16 if "x" in k else v),
+        lambda k, v: (k, v * 1e-9 if "x" in k else v),
         lambda k, v: (k.replace("x_train", "train_images").replace("y_train", "train_labels"), v),
         lambda k, v: (k, v / 255 if "x" in k else v.astype(float)),
         lambda k, v: (k, v.astype(np.uint16) * 257 if "x" in k else v[:, None]),
@@ -99,7 +76,12 @@ def test_npz_conventions_give_the_same_data(small, clean, tmp_path, change):
         (lambda d: {"y_train": d["y_train"] + 0.5}, "whole numbers"),
         (lambda d: {"y_train": d["y_train"] * 0}, "only one class"),
         (lambda d: {"y_train": d["y_train"].astype(object)}, "allow_pickle"),
-        (lambda d: {"x_train": d["x_train"].reshape(60, -1)}, "must have shape"),
+        (lambda d: {"x_train": d["x_train"].reshape(60, 2, 2, 14, 14)}, "must have shape"),
+        (lambda d: {"x_train": d["x_train"].reshape(60, -1)[:, 1:]}, "rows of 783 values"),
+        (lambda d: {"x": d["x_train"], "y": d["y_train"]}, "both x and x_train"),
+        (lambda d: {"train_images": d["x_train"]}, "both x_train and train_images"),
+        (lambda d: {"x_test": d["x_train"]}, "all 60 test images are also training images"),
+        (lambda d: {"y_train": np.array(["cat", "Cat", "dog"] * 20)}, "one class or two"),
     ],
 )
 def test_bad_arrays_are_named(small, tmp_path, change, message):
@@ -157,10 +139,10 @@ def test_transparency_is_dark_and_black_on_transparent_is_refused(tmp_path):
     rgba[0, 0, 3] = 255
     Image.fromarray(rgba).save(tmp_path / "ink.png")
     with pytest.raises(OptisimError, match="black on transparent"):
-        read_image(tmp_path / "ink.png")
+        read_picture(tmp_path / "ink.png")
     rgba[..., :3] = 255
     Image.fromarray(rgba).save(tmp_path / "light.png")
-    assert read_image(tmp_path / "light.png").sum() == 1
+    assert fit_images(read_picture(tmp_path / "light.png"), (4, 4, 1), 255).sum() == 1
 
 
 @pytest.fixture
@@ -212,9 +194,12 @@ def test_the_cifar_archive_is_read_after_download(server, rng):
             tar.addfile(member, io.BytesIO(content))
     publish("cifar10")
     assert load_dataset("cifar10").test.size == 10
+    assert_same(load_dataset(root / "cifar-10-binary.tar.gz"), load_dataset("cifar10"))
+    assert_same(load_dataset(root), load_dataset("cifar10"))
 
 
-def test_a_prepared_tfds_data_set_reads_like_its_arrays(small, clean, tmp_path, monkeypatch):
+@pytest.mark.parametrize("form", ["array_record", "tfrecord"])
+def test_a_prepared_tfds_data_set_reads_like_its_arrays(small, clean, tmp_path, monkeypatch, form):
     tfds = pytest.importorskip("tensorflow_datasets")
     from array_record.python.array_record_module import ArrayRecordWriter
 
@@ -225,12 +210,18 @@ def test_a_prepared_tfds_data_set_reads_like_its_arrays(small, clean, tmp_path, 
         {"image": tfds.features.Image(shape=(28, 28, 1)), "label": tfds.features.ClassLabel(num_classes=10)}
     )
     for part in ("train", "test"):
-        writer = ArrayRecordWriter(str(folder / f"few_digits-{part}.array_record-00000-of-00001"), "group_size:1")
+        path, records = folder / f"few_digits-{part}.{form}-00000-of-00001", []
         for image, label in zip(small[f"x_{part}"], small[f"y_{part}"], strict=True):
             png = io.BytesIO()
             Image.fromarray(image).save(png, "PNG")
             png.seek(0)
-            writer.write(features.serialize_example({"image": png, "label": label}))
+            records.append(features.serialize_example({"image": png, "label": label}))
+        if form == "tfrecord":
+            path.write_bytes(b"".join(struct.pack("<QI", len(r), 0) + r + bytes(4) for r in records))
+            continue
+        writer = ArrayRecordWriter(str(path), "group_size:1")
+        for record in records:
+            writer.write(record)
         writer.close()
     splits = [tfds.core.SplitInfo(name=part, shard_lengths=[60], num_bytes=0) for part in ("train", "test")]
     tfds.folder_dataset.write_metadata(
@@ -244,7 +235,7 @@ def test_a_prepared_tfds_data_set_reads_like_its_arrays(small, clean, tmp_path, 
 
 
 def test_parts_with_other_names_are_not_read_as_classes(tmp_path):
-    for name in ("training_set/cat", "training_set/dog", "test_set/cat", "test_set/dog"):
+    for name in ("first/cat", "first/dog", "second/cat", "second/dog"):
         (tmp_path / name).mkdir(parents=True)
         Image.new("L", (4, 4)).save(tmp_path / name / "0.png")
     with pytest.raises(OptisimError, match="one part of a split"):

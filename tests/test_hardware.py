@@ -48,6 +48,41 @@ def test_a_dark_or_saturated_camera_is_reported_and_tried_again(rng, tmp_path):
         camera.capture("later", rng.random((20, 400)), controls)
 
 
+@pytest.mark.parametrize("size", [1, 2, 20])
+@pytest.mark.parametrize("fault", ["frozen camera", "frozen display", "no light"])
+def test_no_frame_from_after_a_fault_stays_among_the_captures(rng, tmp_path, size, fault):
+    def capture(inputs, controls):
+        for image in inputs:
+            working = len(shown) < onset
+            shown.append(image if working else shown[-1] * (fault != "no light"))
+            noisy = 0.05 + 0.5 * shown[-1] + 0.001 * rng.normal(size=image.shape)
+            given.append(noisy if working or fault != "frozen camera" else given[-1])
+        return np.array(given[-len(inputs) :])
+
+    for onset in range(56, 56 + size):
+        shown, given, folder = [], [], tmp_path / str(onset) / "captures"
+        camera = Camera(driver(capture, 50), folder)
+        camera.check_exposure(rng.random((14, 50)), np.ones(2))
+        with pytest.raises(OptisimError, match=r"repeats one frame|no longer follow|went dark"):
+            for call in range(100):
+                camera.capture(f"a{call}", rng.random((size, 50)), np.ones(2))
+        kept = [np.load(path) for path in folder.glob("*.npz")]
+        assert all(np.abs(one["frames"] - 0.05 - 0.5 * one["inputs"]).max() < 0.01 for one in kept)
+        assert onset - size <= Camera(camera.hardware, folder).frames_taken() <= onset
+
+
+def test_frames_that_repeat_for_a_while_are_refused_and_true_repeats_are_not(rng):
+    def stuttering(inputs, controls):
+        return inputs[np.where((np.arange(len(inputs)) > 4) & (np.arange(len(inputs)) < 9), 4, np.arange(len(inputs)))]
+
+    inputs = rng.random((20, 50))
+    with pytest.raises(OptisimError, match="one frame several times"):
+        Camera(driver(stuttering, 50)).capture("a", inputs, np.ones(2))
+    inputs[4:, 1:] = inputs[4, 1:]
+    blind_to_one_pixel = Camera(driver(lambda x, c: x * (np.arange(50) > 0), 50))
+    assert len(blind_to_one_pixel.capture("a", inputs, np.ones(2)).frames) == 20
+
+
 def test_only_values_in_range_reach_the_driver_which_cannot_alter_the_record():
     def capture(inputs, controls):
         inputs *= controls.max()

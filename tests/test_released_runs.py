@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from PIL import Image
+from saved_data import as_format_1_misread
 
 import optisim
 from optisim.experiments import RECIPES
@@ -30,10 +31,32 @@ def test_a_released_run_evaluates_as_it_did(system):
 
 def test_a_released_checkpoint_resumes(cli, tmp_path):
     run = shutil.copytree(RELEASED / "metasurface", tmp_path / "run", ignore=shutil.ignore_patterns("me*", "params*"))
-    cli("train", "metasurface", "--resume", "--out", run)
+    cli("train", "metasurface", "--resume", "--out", run, "--no-pictures")
     jax.tree.map(
         np.testing.assert_array_equal, *(optisim.load_run(at).params for at in (run, RELEASED / "metasurface"))
     )
+
+
+@pytest.mark.parametrize("name", ["pictures", "emnist"])
+def test_a_released_run_reads_its_users_data_as_it_did(name, small, cli, tmp_path):
+    data, run = as_format_1_misread(tmp_path, small), optisim.load_run(RELEASED / f"own-data-{name}")
+    expected = np.load(run.path / "expected.npz")  # the scores that the release gave
+    np.testing.assert_allclose(run.scores(sorted(data["pictures"].glob("3/*"))), expected["files"], atol=1e-5)
+    np.testing.assert_allclose(run.scores(run.test_split(data[name]).inputs), expected["test"], atol=1e-5)
+    stopped = shutil.copytree(run.path, tmp_path / "run", ignore=shutil.ignore_patterns("me*", "params*"))
+    cli("train", "metasurface", "--resume", "--out", stopped, "--data", data[name], "--no-pictures")
+    assert optisim.load_run(stopped).evaluate()["test_accuracy"] == run.metrics["test_accuracy"]
+
+
+def test_a_released_run_is_replaced_cleanly_and_an_edit_to_it_is_named(few_digits, cli, refused, tmp_path):
+    run = shutil.copytree(RELEASED / "microring", tmp_path / "run")
+    shutil.copy(run / "checkpoint/banks.npz", run / "checkpoint/mine.npz")
+    words = ["--data", few_digits, "--image-side", 4, "--apertures", 16, "--epochs", 1, "--no-pictures"]
+    cli("train", "metasurface", *words, "--out", run, "--overwrite")
+    assert sorted(path.name for path in (run / "checkpoint").iterdir()) == ["mine.npz", "train.npz"]
+    config = shutil.copytree(RELEASED / "metasurface", tmp_path / "edited") / "config.toml"
+    config.write_text(config.read_text().replace("apertures = 256", "apertures = 64"))
+    assert "was edited" in refused("evaluate", config.parent)
 
 
 class Page(HTMLParser):

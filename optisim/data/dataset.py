@@ -1,18 +1,19 @@
-"""What every reader produces, and how it becomes checked training, validation and test splits."""
+"""A data set as a device sees it, and its training, validation and test splits."""
 
 import hashlib
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from optisim.data.images import fit_images, full_scale
-from optisim.errors import OptisimError, require_memory
+from optisim.console import say
+from optisim.data.names import listed
+from optisim.errors import OptisimError
+from optisim.text import one_line
 
 TEST_SHARE = 0.2
+# Classes count as uneven if the largest has more than this many times the images of the smallest.
+UNEVEN = 1.5
 
 
 class Split(NamedTuple):
@@ -28,14 +29,32 @@ class Split(NamedTuple):
     def take(self, index: Any) -> "Split":
         return Split(self.inputs[index], self.targets[index])
 
+    def image_hashes(self) -> np.ndarray:
+        """A number for each image, the same wherever it is and whatever lossless form it was saved in."""
+        # The odd offset keeps the means of whole grey levels away from the edges between steps.
+        steps = ((image * np.float32(4080) + np.float32(0.3183)).astype("<u2") for image in self.inputs)
+        return np.frombuffer(b"".join(hashlib.blake2b(s.tobytes(), digest_size=8).digest() for s in steps), "<u8")
+
+    def fingerprint(self) -> str:
+        """The same for the same examples in any order."""
+        hashes = self.image_hashes()
+        order = np.argsort(hashes, kind="stable")
+        return hashlib.sha256(hashes[order].tobytes() + self.targets[order].tobytes()).hexdigest()
+
 
 @dataclass(frozen=True)
 class DataSpec:
-    """What a device must know about its data. Depth maps have no class names."""
+    """What a device must know about its data, and how it was read. Depth maps have no class names."""
 
     image_shape: tuple[int, int, int]
     class_names: tuple[str, ...]
-    full_scale: float = field(default=1.0, compare=False)  # the value in the training arrays that meant full light
+    # The saved value that meant full light, for each number type in the data, and whether the user chose it.
+    full_scales: dict[str, float] = field(default_factory=lambda: {"other": 1.0}, compare=False)
+    scale_is_set: bool = field(default=False, compare=False)
+    background: str = field(default="", compare=False)  # "dark" or "light", where the training images agree
+    class_counts: tuple[int, ...] = field(default=(), compare=False)  # among the training images
+    # Runs of format 1 had each picture divided by its own format's range, and EMNIST left transposed.
+    format_1: bool = field(default=False, compare=False)
 
 
 class Provenance(NamedTuple):
@@ -43,6 +62,7 @@ class Provenance(NamedTuple):
 
     source: str
     fingerprint: str
+    seen: np.ndarray | None  # the hashes of its training and validation images; format 1 did not keep them
 
 
 @dataclass(frozen=True)
@@ -52,144 +72,50 @@ class Dataset:
     test: Split
     spec: DataSpec
     fingerprint: str
+    seen: np.ndarray  # the hashes of the training and validation images
+
+    def summary(self) -> str:
+        """What was found, for the user to check."""
+        spec, (height, width, channels) = self.spec, self.spec.image_shape
+        scales = ", ".join(f"{scale:g}" + f" in {kind} numbers" * (kind != "other") for kind, scale in self._scales)
+        lines = [
+            f"images: {self.train.size:,} to train, {self.validation.size:,} to validate and {self.test.size:,} to "
+            f"test, of {height}×{width} {'colour' if channels == 3 else 'grey'} pixels; full light is {scales}"
+        ]
+        if spec.class_names:
+            splits, classes = (self.train, self.validation, self.test), len(spec.class_names)
+            counts = np.bincount(np.concatenate([split.targets for split in splits]), minlength=classes)
+            named = [f"{one_line(name)} ({count:,})" for name, count in zip(spec.class_names, counts, strict=True)]
+            lines.append(f"{classes:,} classes: {listed(named, 100)}")
+        return "\n".join(lines)
+
+    @property
+    def _scales(self) -> list[tuple[str, float]]:
+        return [(kind or "other", scale) for kind, scale in self.spec.full_scales.items()]
 
 
-@dataclass(frozen=True)
-class RawData:
-    """Images and labels as a reader found them, under "train", "test" or both."""
-
-    source: str
-    parts: dict[str, Split]
-    class_names: Sequence[str] = ()  # what whole-number labels stand for, where the source says
-
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for name in sorted(self.parts):
-            for array in self.parts[name]:
-                digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return digest.hexdigest()
+def are_uneven(counts: Any) -> bool:
+    present = [count for count in counts if count]
+    return bool(present) and max(present) > UNEVEN * min(present)
 
 
-def natural_order(name: str) -> list[str | int]:
-    """A sort key that puts "2" before "10", whatever the letter case."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name.casefold()))]
-
-
-def to_dataset(raw: RawData, *, validation_fraction: float, colour: bool, image_side: int) -> Dataset:
-    if "train" not in raw.parts:
-        raise OptisimError(f"{raw.source} has test images but no training images")
-    parts = _checked_parts(raw)
-    height, width, channels = parts["train"].inputs.shape[1:]
-    if "test" in parts and parts["test"].inputs.shape[1:3] != (height, width) and not image_side:
-        sizes = " and ".join("{}×{}".format(*part.inputs.shape[1:3]) for part in parts.values())
-        raise OptisimError(f"{raw.source}: training and test images differ in size ({sizes}); set image_side")
-    names = tuple(sorted(map(str, np.unique(parts["train"].targets)), key=natural_order))
-    if len(names) < 2:
-        raise OptisimError(f"{raw.source} has only one class, '{names[0]}'; a classifier needs two or more")
-    spec = DataSpec(
-        (image_side or height, image_side or width, 3 if colour and channels == 3 else 1),
-        names,
-        full_scale(max(part.inputs.max() for part in parts.values())),
-    )
-    return split_dataset(_conformed(raw.source, parts, spec), spec, raw.fingerprint(), validation_fraction)
-
-
-def split_dataset(parts: dict[str, Split], spec: DataSpec, fingerprint: str, validation_fraction: float) -> Dataset:
-    train, test = (parts["train"], parts["test"]) if "test" in parts else hold_out(parts["train"], TEST_SHARE)
+def split_parts(train: Split, test: Split | None, validation_fraction: float) -> tuple[Split, Split, Split, np.ndarray]:
+    """The three splits, of which none repeats an image of those before it, and the hashes of the first two."""
+    train, test = (train, test) if test else hold_out(train, TEST_SHARE)
     train, validation = hold_out(train, validation_fraction)
-    return Dataset(train, validation, test, spec, fingerprint)
+    trained = train.image_hashes()
+    seen = np.union1d(trained, validation.image_hashes())
+    return train, unseen(validation, trained, "validation images"), unseen(test, seen, "test images"), seen
 
 
-def to_test_split(raw: RawData, spec: DataSpec, trained_on: Provenance) -> Split:
-    """The test images as a trained device sees them."""
-    name = "test" if "test" in raw.parts else "train"
-    return unseen(_conformed(raw.source, {name: _checked_parts(raw)[name]}, spec)[name], raw, trained_on)
-
-
-def unseen(split: Split, raw: RawData, trained_on: Provenance) -> Split:
-    """Of data that sets no test part apart: what the run held out of its own, or all of any other."""
-    if "test" in raw.parts:
-        return split
-    if raw.fingerprint() == trained_on.fingerprint:
-        return hold_out(split, TEST_SHARE)[1]
-    if Path(raw.source).resolve() == Path(trained_on.source).resolve():
-        raise OptisimError(
-            f"the data in {raw.source} has changed since training, so its test images can no longer be told from "
-            "its training images: give other images as --data"
-        )
-    return split
-
-
-def _checked_parts(raw: RawData) -> dict[str, Split]:
-    """Images with a channel axis, and labels as text."""
-    checked = {}
-    for name, (images, labels) in raw.parts.items():
-        where = f"{raw.source} ({name})"
-        checked[name] = Split(checked_images(images, where), _label_names(labels, raw.class_names, where))
-        if len(images) != len(labels):
-            raise OptisimError(f"{where} has {len(images)} images but {len(labels)} labels")
-    return checked
-
-
-def checked_images(images: np.ndarray, where: str) -> np.ndarray:
-    if images.dtype.kind not in "biuf":
-        raise OptisimError(f"{where}: intensities must be real numbers, not {images.dtype}")
-    if images.ndim == 3:
-        images = images[..., None]
-    elif images.ndim == 4 and images.shape[3] > 4 and images.shape[1] in (1, 3):
-        images = np.moveaxis(images, 1, 3)
-    if images.ndim != 4 or images.shape[3] not in (1, 3, 4):
-        raise OptisimError(
-            f"{where}: images must have shape (examples, height, width), with 1, 3 or 4 channels "
-            f"after it if any, not {images.shape}"
-        )
-    if not images.size:
-        raise OptisimError(f"{where} holds no images")
-    if not np.isfinite(images.max()) or not np.isfinite(images.min()):
-        raise OptisimError(f"{where}: the images hold NaN or infinite intensities")
-    if images.min() < 0:
-        raise OptisimError(f"{where}: the images hold negative intensities (down to {images.min():g})")
-    if images.shape[3] == 4:
-        opacity = images[..., 3:].astype(np.float32) / full_scale(images[..., 3].max())
-        images = images[..., :3] * opacity
-    return images
-
-
-def _label_names(labels: np.ndarray, names: Sequence[str], where: str) -> np.ndarray:
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
-        labels = labels.argmax(axis=1)
-    if labels.ndim != 1:
-        raise OptisimError(f"{where}: labels must be one class for each image, not shape {labels.shape}")
-    if labels.dtype.kind in "US":
-        return labels if labels.dtype.kind == "U" else np.char.decode(labels, "utf-8")
-    if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all() or (labels != np.rint(labels)).any():
-        raise OptisimError(f"{where}: labels must be whole numbers or text, with no NaN")
-    labels = labels.astype(np.int64)
-    if not len(names):
-        return labels.astype(str)
-    if ((labels < 0) | (labels >= len(names))).any():
-        raise OptisimError(f"{where}: labels run from {labels.min()} to {labels.max()}, for {len(names)} classes")
-    return np.asarray(names)[labels]
-
-
-def _conformed(source: str, parts: dict[str, Split], spec: DataSpec) -> dict[str, Split]:
-    """Intensities in [0, 1] at the device's size, and labels as indices into its classes."""
-    values = sum(part.size for part in parts.values()) * np.prod(spec.image_shape, dtype=float)
-    require_memory(16 * values, f"the data set {source}", "set a smaller image_side")
-    scale = full_scale(max(part.inputs.max() for part in parts.values()), spec.full_scale)
-    index = {name.casefold(): i for i, name in enumerate(spec.class_names)}
-    index |= {name: i for i, name in enumerate(spec.class_names)}
-    conformed = {}
-    for name, (images, labels) in parts.items():
-        present, position = np.unique(labels, return_inverse=True)
-        classes = [index.get(label, index.get(label.casefold())) for label in present]
-        if None in classes:
-            stranger = present[classes.index(None)]
-            raise OptisimError(f"{source} ({name}) has the label '{stranger}', which no training image has")
-        conformed[name] = Split(fit_images(images, spec.image_shape, scale), np.int32(classes)[position])  # type: ignore[arg-type,index]
-    return conformed
+def unseen(split: Split, seen: np.ndarray, what: str) -> Split:
+    """The split without the images that training has seen, whose accuracy would say nothing about new ones."""
+    new = ~np.isin(split.image_hashes(), seen)
+    if not new.any():
+        raise OptisimError(f"all {split.size:,} {what} are also training images, so they would test nothing")
+    if not new.all():
+        say(f"left out {np.sum(~new):,} of the {split.size:,} {what}, which are also training images")
+    return split if new.all() else split.take(new)
 
 
 def hold_out(split: Split, share: float) -> tuple[Split, Split]:

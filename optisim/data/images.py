@@ -1,67 +1,83 @@
-"""Decoding pictures, and bringing them to a device's size and colours."""
+"""Checking stacks of images, and bringing them to a device's size and colours."""
 
+import math
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from optisim.errors import OptisimError, reading
+from optisim.data.scale import usual_scale
+from optisim.errors import OptisimError
 
-# Pillow also opens formats such as EPS, by running another program on them.
-FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM")
-SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pgm", ".ppm"}
-
-
-def full_scale(peak: float, in_training: float = 0.0) -> float:
-    """What stands for full intensity among numbers that do not say.
-
-    It is the training data's scale if they fit that, else 1, 255 or 65,535 if they fill a quarter of it,
-    else their peak.
-    """
-    if peak <= 1 and not 1 < in_training < 2:
-        return 1.0
-    if in_training / 64 < peak <= in_training:
-        return in_training
-    return next((scale for scale in (255.0, 65535.0) if scale / 4 < peak <= scale), max(1.0, float(peak)))
+# Large stacks and pictures are converted in pieces of about this many values.
+PIECE = 2**23
 
 
-def open_image(path: str | Path) -> Image.Image:
-    return Image.open(path, formats=FORMATS)
+def checked_images(images: np.ndarray, where: str) -> np.ndarray:
+    """Images as (examples, height, width, channels). Flat rows are square images, row by row."""
+    if images.dtype.kind not in "biuf":
+        raise OptisimError(f"{where}: intensities must be real numbers, not {images.dtype}")
+    if images.ndim == 2:
+        if (side := math.isqrt(images.shape[1])) ** 2 != images.shape[1]:
+            raise OptisimError(
+                f"{where}: rows of {images.shape[1]:,} values are no square grey images, so their shape is not known: "
+                "save them as (examples, height, width)"
+            )
+        images = images.reshape(len(images), side, side)
+    if images.ndim == 3:
+        images = images[..., None]
+    elif images.ndim == 4 and images.shape[3] > 4 and images.shape[1] in (1, 3):
+        images = np.moveaxis(images, 1, 3)
+    if images.ndim != 4 or images.shape[3] not in (1, 3, 4):
+        raise OptisimError(
+            f"{where}: images must have shape (examples, height, width), with 1, 3 or 4 channels "
+            f"after it if any, not {images.shape}"
+        )
+    if not images.size:
+        raise OptisimError(f"{where} holds no images")
+    if images.dtype.kind in "if":
+        lowest = images.min()
+        if not np.isfinite(images.max()) or not np.isfinite(lowest):
+            raise OptisimError(f"{where}: the images hold NaN or infinite intensities")
+        if lowest < 0:
+            raise OptisimError(f"{where}: the images hold negative intensities (down to {lowest:g})")
+    return images
 
 
-def read_image(path: str | Path) -> np.ndarray:
-    """A picture's intensities in [0, 1], upright, of shape (height, width, 1 or 3). Transparency is dark."""
-    with reading(path), open_image(path) as file:
-        image = ImageOps.exif_transpose(file)
-        if image.mode.startswith(("I", "F")):
-            grey = np.asarray(image, np.float32)[..., None]
-            if not (np.isfinite(grey).all() and grey.min() >= 0):
-                raise OptisimError(f"{path} holds NaN or negative intensities")
-            sixteen_bit = image.mode.startswith("I;16") or (file.format == "PPM" and image.mode == "I")
-            return grey / np.float32(65535 if sixteen_bit else full_scale(grey.max()))
-        rgba = np.asarray(image.convert("RGBA"), np.float32) / np.float32(255)
-    light = rgba[..., :3] * rgba[..., 3:]
-    if not light.any() and np.ptp(rgba[..., 3]) > 0:
-        raise OptisimError(f"{path} is black on transparent, and so emits no light: save it on a background")
-    return light if np.ptp(light, axis=2).any() else light[..., :1]
+def fit_images(images: np.ndarray, shape: tuple[int, int, int], scale: float = 1.0, piece: int = PIECE) -> np.ndarray:
+    """Checked images divided by `scale` and held to 1, as float32 of the given shape. Transparency is dark."""
+    (count, height, width, channels), size = images.shape, shape[:2]
+    opaque = 1.0
+    if channels == 4:
+        top = float(images[..., 3].max())
+        opaque = 255.0 if images.dtype == np.uint8 and top > 1 else max(1.0, usual_scale(top))
 
-
-def fit_images(images: np.ndarray, shape: tuple[int, int, int], scale: float = 1.0) -> np.ndarray:
-    """A stack of (height, width, 1 or 3) images divided by `scale`, as float32 of the given shape."""
-    images = images.astype(np.float32) / np.float32(scale)
-    if images.shape[3] > shape[2]:
-        red, green, blue = np.split(images, 3, axis=3)
+    def light(values: np.ndarray) -> np.ndarray:
+        lit = np.minimum(values[..., :3].astype(np.float32) / np.float32(scale), 1)
+        if channels == 4:
+            lit *= values[..., 3:].astype(np.float32) / np.float32(opaque)
+        if lit.shape[3] <= shape[2]:
+            return lit
+        red, green, blue = np.split(lit, 3, axis=3)
         # Rec. 601 luma, arranged so that a grey pixel keeps its exact value.
-        images = green + np.float32(0.299) * (red - green) + np.float32(0.114) * (blue - green)
-    if images.shape[1:3] != shape[:2]:
-        images = np.minimum(resized(images, shape[:2]), 1, order="C")
-    return np.repeat(images, 3, axis=3) if images.shape[3] < shape[2] else images
+        return green + np.float32(0.299) * (red - green) + np.float32(0.114) * (blue - green)
+
+    def fitted(some: np.ndarray) -> np.ndarray:
+        if (height, width) == size:
+            return light(some)
+        rows = max(1, piece // some[:, 0].size)
+        strips = (resized(light(some[:, top : top + rows]), size, top, height) for top in range(0, height, rows))
+        return np.minimum(sum(strips), 1)
+
+    result, step = np.empty((count, *shape), np.float32), max(1, piece // images[0].size)
+    for start in range(0, count, step):
+        result[start : start + step] = fitted(images[start : start + step])
+    return result
 
 
-def resized(images: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    rows, columns = (_resampling(*sizes) for sizes in zip(images.shape[1:3], size, strict=True))
-    return np.einsum("yh,bhwc,xw->byxc", rows, images, columns, optimize=True)
+def resized(images: np.ndarray, size: tuple[int, int], top: int = 0, height: int = 0) -> np.ndarray:
+    """The images at another size. If they are the rows from `top` of taller ones, their share of the result."""
+    rows = _resampling(height or images.shape[1], size[0])[:, top : top + images.shape[1]]
+    return np.einsum("yh,bhwc,xw->byxc", rows, images, _resampling(images.shape[2], size[1]), optimize=True)
 
 
 @lru_cache(maxsize=64)

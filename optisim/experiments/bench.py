@@ -1,6 +1,7 @@
 """What the recipes share that can train on black-box hardware."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from optisim.data import Dataset, Split
 from optisim.errors import OptisimError
-from optisim.experiments.recipe import Config, Metrics, Recipe, accuracy
+from optisim.experiments.recipe import Config, Metrics, Need, Recipe, accuracy
 from optisim.hardware.camera import Camera
 from optisim.hardware.protocol import SIMULATED, Hardware, Shapes, check_driver, load_driver
 from optisim.hardware.simulated import SimulatedRig
@@ -33,12 +34,10 @@ class BenchConfig(Config, FunctionalTraining):
     rig_seed: int = setting(0, "simulated rig: draws its faults", at_least=0)
     severity: float = setting(1.0, "simulated rig: size of its faults; 1 is mild and 3 harsh", at_least=0, at_most=6)
 
-    def check_effects(self) -> None:
-        super().check_effects()
-        if self.hardware != SIMULATED:
-            self.refuse_unused("rig_seed", "severity", unless="hardware is simulated")
-        if not self.hardware:
-            self.refuse_unused(*FunctionalTraining.HARDWARE_ONLY, unless="there is hardware")
+    def needs(self) -> Iterator[Need]:
+        yield from super().needs()
+        yield "rig_seed severity", self.hardware == SIMULATED, "hardware is simulated"
+        yield " ".join(FunctionalTraining.HARDWARE_ONLY), self.hardware, "there is hardware"
 
 
 B = TypeVar("B", bound=BenchConfig)
@@ -122,16 +121,15 @@ class OneLayerRecipe(BenchRecipe[B]):
         return self.scores_through(device, params, images)
 
     def loss(self, params: PyTree, device: Device, batch: Split, step: Step) -> tuple[Array, Array]:
-        return cross_entropy(self.logit_scale * self.outputs(params, device, batch.inputs), batch.targets)
+        return cross_entropy(
+            self.logit_scale * self.outputs(params, device, batch.inputs), batch.targets, self.class_weights
+        )
 
     def optimiser(self, learning_rate: float) -> optax.GradientTransformation:
         return optax.adam(learning_rate)
 
     def project(self, params: PyTree) -> PyTree:
         return params
-
-    def measure(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-        return {"accuracy": accuracy(outputs, targets)}
 
     def learn_on_hardware(self, data: Dataset, checkpoints: Checkpoints) -> tuple[PyTree, Metrics]:
         learner = FunctionalLearner(self, self.surrogate(), self.open_camera(checkpoints), self.config)

@@ -1,5 +1,6 @@
 """How much light an inference gets, what the detectors make of it, and what it costs at the source."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,33 +8,33 @@ import jax
 from jaxtyping import Array, PRNGKeyArray
 
 from optisim.errors import OptisimError
-from optisim.experiments.recipe import Config, Imperfection, Metrics
+from optisim.experiments.recipe import Config, Imperfection, Metrics, Need
 from optisim.physics.numerics import is_on, safe_ratio
 from optisim.physics.photodetector import detect, photon_energy_pj
-from optisim.settings import setting
+from optisim.settings import imperfection
 
 PHOTONS = Imperfection([10.0**power for power in range(8, 1, -1)])
 
 
 @dataclass(frozen=True, kw_only=True)
 class LightBudget(Config):
-    photons: float = setting(0.0, "photons detected in all for each image; 0 is noiseless", at_least=0)
-    quantum_efficiency: float = setting(1.0, "share of the arriving photons that are detected", above=0, at_most=1)
-    read_noise_e: float = setting(0.0, "each detector's read noise, in electrons", at_least=0)
-    dark_e: float = setting(0.0, "each detector's dark current, in electrons for each image", at_least=0)
-    full_well_e: float = setting(0.0, "where a detector saturates, in electrons; 0 is never", at_least=0)
-    adc_bits: int = setting(0, "resolution of the converter over the full well; 0 is exact", at_least=0, at_most=24)
+    photons: float = imperfection(0.0, "photons detected in all for each image; 0 is noiseless", at_least=0)
+    quantum_efficiency: float = imperfection(1.0, "share of the arriving photons that are detected", above=0, at_most=1)
+    read_noise_e: float = imperfection(0.0, "each detector's read noise, in electrons", at_least=0)
+    dark_e: float = imperfection(0.0, "each detector's dark current, in electrons for each image", at_least=0)
+    full_well_e: float = imperfection(0.0, "where a detector saturates, in electrons; 0 is never", at_least=0)
+    adc_bits: int = imperfection(
+        0, "resolution of the converter over the full well; 0 is exact", at_least=0, at_most=24
+    )
 
     def check(self) -> None:
         super().check()
         if self.adc_bits and not self.full_well_e:
             raise OptisimError("adc_bits needs a full_well_e, which is the converter's full scale")
 
-    def check_effects(self) -> None:
-        super().check_effects()
-        if not self.photons:
-            names = "quantum_efficiency", "read_noise_e", "dark_e", "full_well_e", "adc_bits"
-            self.refuse_unused(*names, unless="photons is set")
+    def needs(self) -> Iterator[Need]:
+        yield from super().needs()
+        yield "quantum_efficiency read_noise_e dark_e full_well_e adc_bits", self.photons, "photons is set"
 
     def measured(self, key: PRNGKeyArray, light: Array, photons: Any) -> Array:
         """A batch of readings in the light's own units, with each image exposed until `photons` are detected."""

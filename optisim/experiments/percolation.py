@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from optisim.data import Dataset, DataSpec, Split
 from optisim.errors import OptisimError
 from optisim.experiments.bench import BenchConfig, OneLayerRecipe
-from optisim.experiments.recipe import Errors, Imperfection, Inventory, Metrics, accuracy
+from optisim.experiments.recipe import Errors, Imperfection, Inventory, Metrics
 from optisim.export import long_table
 from optisim.hardware.percolation_rig import PercolationRig
 from optisim.hardware.protocol import Shapes
@@ -26,7 +26,7 @@ from optisim.learning.surrogates.percolation import PercolationSurrogate
 from optisim.physics.bitstreams import word_count
 from optisim.report import percolation as pictures
 from optisim.runs.checkpoint import Checkpoints
-from optisim.settings import setting
+from optisim.settings import imperfection, setting
 
 WORDS_AT_ONCE = 2**21
 VALIDATION_BITS = 64
@@ -45,11 +45,11 @@ class PercolationConfig(BenchConfig):
     grid_rows: int = setting(5, "cells from one electrode to the other", at_least=1, at_most=64)
     grid_columns: int = setting(5, "cells along an electrode", at_least=1, at_most=64)
     connectivity: Literal[4, 8] = setting(8, "neighbours of a cell")
-    bits: int = setting(256, "length of the streams when testing", at_least=1, at_most=2**20)
+    bits: int = imperfection(256, "length of the streams when testing", at_least=1, at_most=2**20)
     training_bits: int = setting(32, "trials behind each gradient", at_least=1, at_most=2**20)
     logit_scale: float = setting(40.0, "multiplies the firing rates in the loss", above=0)
-    stuck_fraction: float = setting(0.0, "imperfection: share of cells stuck dark or lit", at_least=0, at_most=1)
-    contrast: float = setting(
+    stuck_fraction: float = imperfection(0.0, "imperfection: share of cells stuck dark or lit", at_least=0, at_most=1)
+    contrast: float = imperfection(
         0.0, "imperfection: analog neurons of this contrast, slow to simulate; 0 is digital", at_least=0
     )
 
@@ -70,6 +70,7 @@ class PercolationConfig(BenchConfig):
     }
 
     def check(self) -> None:
+        super().check()
         if self.hardware and self.hidden:
             raise OptisimError("percolation hardware runs one layer: leave hidden empty")
         if self.contrast and (self.contrast <= 1 or self.connectivity != 4):
@@ -141,13 +142,13 @@ class PercolationRecipe(OneLayerRecipe[PercolationConfig]):
             rates: Any = self.model.apply(
                 {"params": params, "wiring": wiring}, step.key, batch.inputs, config.training_bits, **options
             )
-            return cross_entropy(config.logit_scale * rates, batch.targets)
+            return cross_entropy(config.logit_scale * rates, batch.targets, self.class_weights)
 
         def validate(params: PyTree) -> dict[str, float]:
             scores = self.simulated_scores(
                 variables | {"params": params}, data.validation.inputs, min(config.bits, VALIDATION_BITS)
             )
-            return {"accuracy": accuracy(scores, data.validation.targets)}
+            return self.measure(scores, data.validation.targets)
 
         # A sum in another order would soon flip random bits. Devices share the trials instead of the batch.
         options: dict[str, Any] = {"project": self.project, "keep_order": True}
@@ -158,7 +159,10 @@ class PercolationRecipe(OneLayerRecipe[PercolationConfig]):
         return ("seed",)  # a rate that is scaled from another point's rounds differently
 
     def inventory(self, params: PyTree) -> Inventory:
-        return Inventory(self.cells, {"grid": self.neurons, "cell": self.cells})
+        return Inventory(self.cells, 0, {"grid": self.neurons, "cell": self.cells})
+
+    def untrained(self, data: Dataset) -> PyTree:
+        return self.initial
 
     def start_on_hardware(self, data: Dataset, checkpoints: Checkpoints) -> PyTree:
         return {"params": self.initial["params"]}

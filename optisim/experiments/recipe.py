@@ -2,9 +2,10 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import InitVar, dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
@@ -13,19 +14,24 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from matplotlib.figure import Figure
 
 from optisim.data import Dataset, DataSpec, Split, load_dataset
-from optisim.data.dataset import Provenance
-from optisim.data.sources import SAMPLE, absolute_source, load_test_split
+from optisim.data.dataset import Provenance, are_uneven
+from optisim.data.names import listed
+from optisim.data.sources import SAMPLE, absolute_source, load_test_split, reload_dataset
 from optisim.devices import spread
 from optisim.errors import OptisimError, require_memory, unknown
 from optisim.export import Writer
 from optisim.hardware import Hardware
 from optisim.learning.loop import Problem, Training
-from optisim.learning.objectives import share_right
+from optisim.learning.objectives import class_accuracies, share_right
 from optisim.report.figures import confusion_matrix
 from optisim.runs.checkpoint import Checkpoints
 from optisim.settings import setting
 
 Metrics = dict[str, Any]
+
+
+# Settings, separated by spaces, and the condition without which they have no effect: whether it is met, and in words.
+Need = tuple[str, Any, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,10 +44,16 @@ class Config(Training):
 
     data: str = setting(SAMPLE, "mnist-sample, mnist, fashion-mnist, cifar10, tfds:NAME, or a path")
     image_side: int = setting(0, "resize images to this many pixels a side; 0 keeps their size", at_least=0)
+    full_scale: float = setting(0.0, "the saved value that means full light; 0 finds it from the data", at_least=0)
     validation_fraction: float = setting(0.1, "share of the training images held out", above=0, below=1)
+    balance_classes: bool = setting(False, "give each class the same weight in the loss, however few its images")
+    class_weights: tuple[float, ...] = setting((), "multiply each class's loss, in the order printed", at_least=0)
+    # The values that came with a preset or a stored run. The user did not choose them, so they may be idle.
+    inherited: InitVar[Mapping[str, Any]] = MappingProxyType({})
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, inherited: Mapping[str, Any]) -> None:  # type: ignore[override]
         super().__post_init__()
+        object.__setattr__(self, "inherited", dict(inherited))
         object.__setattr__(self, "data", absolute_source(self.data))
 
     @classmethod
@@ -51,22 +63,47 @@ class Config(Training):
             raise unknown("preset", name, cls.presets)
         if (system := changes.pop("system", cls.system)) != cls.system:
             raise OptisimError(f"these settings are for the system '{system}', not '{cls.system}'")
-        return cls.from_dict({**cls.presets[name], **changes})
+        cls._refuse_unknown(changes)
+        return cls(**{**cls.presets[name], **changes}, inherited=cls.presets[name])
+
+    @classmethod
+    def from_file(cls, preset: str, file: Mapping[str, Any], flags: Mapping[str, Any]) -> Self:
+        """A preset under a file's settings under flags. A run's own `config.toml` carries what its preset gave it."""
+        config = cls.preset(preset, **{**file, **flags})
+        if not file.keys() >= {"system", "data", "seed", "epochs", "schedule", "image_side", "validation_fraction"}:
+            return config
+        given = {name: value for name, value in file.items() if any(p.get(name) == value for p in cls.presets.values())}
+        return dataclasses.replace(config, inherited={**config.inherited, **given})  # type: ignore[attr-defined]
+
+    @classmethod
+    def as_recorded(cls, settings: Mapping[str, Any]) -> Self:
+        cls._refuse_unknown(settings)
+        return cls(**settings, inherited=settings)
 
     @property
     def hardware_name(self) -> str:
         """Empty for the simulator alone, and for systems that have no hardware."""
         return getattr(self, "hardware", "")
 
-    def check_effects(self) -> None:
-        """Raise for settings that would be ignored. Only new runs are asked, so stored ones outlive the defaults."""
+    def needs(self) -> Iterator[Need]:
+        """What settings need in order to have an effect. A test walks every setting to see that none is left out."""
+        return iter(())
 
-    def refuse_unused(self, *names: str, unless: str) -> None:
-        """Raise if a setting that has no effect here is neither at its default nor at a preset's value."""
-        for field in (field for field in dataclasses.fields(self) if field.name in names):
-            unchosen = [preset.get(field.name, field.default) for preset in ({}, *self.presets.values())]
-            if getattr(self, field.name) not in unchosen:
-                raise OptisimError(f"{field.name} has no effect unless {unless}: leave it out")
+    def idle_settings(self) -> dict[str, str]:
+        """The settings that have no effect beside the others, each with the condition that it lacks."""
+        return {name: condition for names, met, condition in self.needs() if not met for name in names.split()}
+
+    def check_effects(self) -> None:
+        """Refuse a chosen setting that would be ignored."""
+        for name, condition in self.idle_settings().items():
+            default = self.__dataclass_fields__[name].default
+            if getattr(self, name) not in (default, self.inherited.get(name, default)):  # type: ignore[attr-defined]
+                raise OptisimError(f"{name} has no effect unless {condition}: leave it out")
+
+    @classmethod
+    def after_training(cls) -> list[str]:
+        """The settings that a trained device can be tested under."""
+        return [field.name for field in dataclasses.fields(cls) if field.metadata.get("after_training")]
 
     def as_dict(self) -> dict[str, Any]:
         return {"system": self.system, **dataclasses.asdict(self)}
@@ -82,7 +119,8 @@ class Imperfection(NamedTuple):
 
 
 class Inventory(NamedTuple):
-    parameters: int  # the numbers that were trained
+    optical: int  # the trained numbers that are set in the optics
+    digital: int  # and those that electronics apply
     devices: Mapping[str, int]  # the things to build, by kind
     power: Mapping[str, Any] | None = None  # `total_power_mw` and `energy_pj`, if the system counts them
 
@@ -98,6 +136,7 @@ class Recipe(ABC, Generic[C]):
 
     config_type: ClassVar[type[Config]]
     images_at_once = 1000
+    differs_as_made = False  # whether `fabricated` draws differ with every imperfection off
     training_bytes = 0.0
     # Test figures that only training can measure. They say nothing about other data.
     measured_once: ClassVar[tuple[str, ...]] = ()
@@ -105,6 +144,7 @@ class Recipe(ABC, Generic[C]):
     def __init__(self, config: C, spec: DataSpec) -> None:
         self.config, self.spec = config, spec
         self.programs: dict[str, Callable] = {}  # a sweep shares these between points that differ in traced settings
+        self.class_weights = self._class_weights()
 
     def program(self, name: str, function: Callable) -> Callable:
         """The function, compiled once for the devices in use."""
@@ -117,11 +157,41 @@ class Recipe(ABC, Generic[C]):
         require_memory(training_bytes, what, remedy)
 
     @classmethod
-    def load_data(cls, config: C) -> Dataset:
-        return load_dataset(config.data, validation_fraction=config.validation_fraction, image_side=config.image_side)
+    def load_data(cls, config: C, spec: DataSpec | None = None, **options: Any) -> Dataset:
+        """With the `spec` of a run that has started, the data is read as it was then."""
+        if spec:
+            return reload_dataset(config.data, spec, config.validation_fraction)
+        reading = {name: getattr(config, name) for name in ("validation_fraction", "image_side", "full_scale")}
+        return load_dataset(config.data, **reading, **options)
 
-    def load_test_split(self, source: str | Path, trained_on: Provenance) -> Split:
-        return load_test_split(source, self.spec, trained_on)
+    def load_test_split(self, source: str | Path, trained_on: Provenance, invert: bool | None = None) -> Split:
+        return load_test_split(source, self.spec, trained_on, invert)
+
+    def with_imperfections(self, params: PyTree, **imperfections: Any) -> Self:
+        """The same trained device under other imperfections."""
+        if not imperfections:
+            return self
+        for name in imperfections.keys() - self.config.after_training():
+            raise unknown(f"imperfection of {self.config.system} runs", name, self.config.after_training())
+        if self.config.hardware_name:
+            raise OptisimError("this run was trained on hardware, whose own faults the simulator does not have")
+        config = self.config.replace(**imperfections)
+        for name in imperfections.keys() & config.idle_settings().keys():
+            raise OptisimError(f"{name} has no effect unless {config.idle_settings()[name]}: leave it out")
+        variant = type(self)(config, self.spec)
+        variant.prepare(params)
+        return variant
+
+    def _class_weights(self) -> np.ndarray | None:
+        """What each class's images weigh in the loss, with a mean of 1 over the training images."""
+        config, names = self.config, self.spec.class_names
+        if not config.balance_classes and not config.class_weights:
+            return None
+        if config.class_weights and (len(config.class_weights) != len(names) or not any(config.class_weights)):
+            raise OptisimError(f"class_weights needs a weight for each of {listed(list(names))}, and not all zero")
+        counts = np.array(self.spec.class_counts)
+        weights = np.array(config.class_weights or 1.0) / (counts if config.balance_classes else np.ones(len(names)))
+        return weights * counts.sum() / (weights @ counts)
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -179,6 +249,14 @@ class Recipe(ABC, Generic[C]):
     def perturbed(self, params: PyTree, tables: PyTree, images: Array, key: PRNGKeyArray, errors: Errors) -> Array:
         """The scores of one draw of the imperfect device. It must work under `jit` and `vmap`."""
 
+    def fabricated(self, params: PyTree, tables: PyTree, images: Array, key: PRNGKeyArray, errors: Errors) -> Array:
+        """`perturbed`, for a device that is made afresh for each key, where devices differ as made."""
+        return self.perturbed(params, tables, images, key, errors)
+
+    @abstractmethod
+    def untrained(self, data: Dataset) -> PyTree:
+        """A run's parameters as they are before training, with random optics."""
+
     @property
     def tables(self) -> PyTree:
         """The large constants that `perturbed` takes as an argument."""
@@ -201,7 +279,7 @@ class Recipe(ABC, Generic[C]):
         return {} if throughput is None else self.light_needed(throughput, photons)
 
     def inventory(self, params: PyTree) -> Inventory:
-        return Inventory(count_values(params), {})
+        return Inventory(count_values(params), 0, {})
 
     def share_right(self, scores: Array, targets: Array) -> Array:
         return share_right(scores, targets)
@@ -212,13 +290,25 @@ class Recipe(ABC, Generic[C]):
 
     def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:
         """What `metrics.json` says about these scores. Systems add to it."""
-        return {"test_accuracy": accuracy(scores, test.targets)}
+        measured: Metrics = {f"test_{name}": value for name, value in self.measure(scores, test.targets).items()}
+        if "test_balanced_accuracy" in measured:
+            by_class = class_accuracies(scores, test.targets)
+            measured["test_class_accuracy"] = {self.class_names[label]: value for label, value in by_class.items()}
+        return measured
+
+    def measure(self, scores: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+        """The accuracy. Where classes are uneven it can hide a class that is never found, so the balanced one leads."""
+        measured = {"accuracy": accuracy(scores, targets)}
+        one_against_the_rest = self.class_names != self.spec.class_names
+        if one_against_the_rest or are_uneven(self.spec.class_counts) or are_uneven(np.bincount(targets)):
+            return {"balanced_accuracy": float(np.mean([*class_accuracies(scores, targets).values()])), **measured}
+        return measured
 
     def result_figures(self, test: Split, scores: np.ndarray) -> dict[str, Figure]:
         return {"confusion_matrix": confusion_matrix(test.targets, scores.argmax(axis=1), self.class_names)}
 
     def validate(self, params: PyTree, split: Split) -> dict[str, float]:
-        return {"accuracy": accuracy(self.scores(params, split.inputs), split.targets)}
+        return self.measure(self.scores(params, split.inputs), split.targets)
 
 
 def count_values(arrays: PyTree) -> int:

@@ -1,37 +1,34 @@
-"""The one way to the hardware: it guards what goes in, checks what comes out, and keeps every frame."""
+"""The one way to the hardware: it guards what goes in, checks what comes out, and keeps every good frame."""
 
+import re
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from optisim.data.formats import read_arrays
 from optisim.errors import OptisimError
+from optisim.hardware.health import DARK_FRAMES, Capture, Health, check_exposure
 from optisim.hardware.protocol import Hardware
-from optisim.runs.files import write_arrays
+from optisim.runs.files import arrays_bytes, read_arrays
+from optisim.runs.ledger import Ledger
 
 # A failure or a kill loses at most the call that was under way.
 FRAMES_PER_CALL = 64
-
-
-class Capture(NamedTuple):
-    inputs: Any
-    controls: Any
-    frames: Any
+STORED = re.compile(r"(.+-\d{6})_(\d+)\.npz")
 
 
 class Camera:
     """Captures have names. One that is already in `folder` is read back instead of being taken again."""
 
     def __init__(self, hardware: Hardware, folder: Path | None = None) -> None:
-        self.hardware, self.folder = hardware, folder
-        self._exposure: Capture | None = None
-        stored = [path.stem.rpartition("_") for path in folder.glob("*.npz")] if folder else []
-        self._sizes = {name: int(size) for name, _, size in stored if size.isdigit()}
+        self.hardware, self.folder, self._health = hardware, folder, Health()
+        self._last: tuple[str, Capture] | None = None
+        stored = (STORED.fullmatch(path.name) for path in (folder.glob("*.npz") if folder else ()))
+        self._sizes = {match[1]: int(match[2]) for match in stored if match}
 
     def frames_taken(self) -> int:
         """Every frame but those of the final test."""
@@ -64,60 +61,78 @@ class Camera:
         """Show two dark frames and some typical inputs, and stop if the camera could not tell them apart."""
 
         def check(frames: np.ndarray) -> None:
-            dark, lit = frames[:2], frames[2:]
-            if lit.max() >= 0.99 and np.mean(lit == lit.max()) > 0.5:
-                raise OptisimError(
-                    "the camera is saturated: over half of its pixels are at full scale. Lower the exposure"
-                )
-            if np.abs(lit - dark[0]).mean() <= 1.2 * np.abs(dark[1] - dark[0]).mean() + 1e-4:
-                raise OptisimError(
-                    "the camera is dark: lit inputs look like unlit ones. Check the light and the exposure"
-                )
+            check_exposure(frames)
+            if fault := Health().fault(Capture(shown, _safe(controls), frames), None, self._frames):
+                raise OptisimError(fault)
 
-        self._exposure = self.capture(
-            "exposure", np.concatenate([np.zeros((2, *inputs.shape[1:])), inputs]), controls, check
-        )
+        shown = _safe(np.concatenate([np.zeros((DARK_FRAMES, *inputs.shape[1:])), inputs]))
+        self._health = Health(self.capture("exposure", shown, controls, check))
 
-    def _has_failed(self, capture: Capture) -> bool:
-        """Whether well-lit inputs gave blank frames, or a fiftieth of the light that they gave at the start."""
-        inputs, controls, frames = capture
-        if len(inputs) < 16 or inputs.mean() < 0.01 or controls.mean() < 0.25:
-            return False
-        if np.ptp(frames) == 0 or self._exposure is None:
-            return bool(np.ptp(frames) == 0)
-        dark, again = self._exposure.frames[:2]
-        noise, lit = np.abs(again - dark).mean(), np.abs(self._exposure.frames[2:] - dark).mean()
-        dimmer = min(1, inputs.mean() / self._exposure.inputs.mean())
-        return bool(lit > 5 * noise and np.abs(frames - dark).mean() < 1.1 * noise + 0.02 * lit * dimmer)
+    @property
+    def _remedy(self) -> str:
+        return "; the good captures are kept, so mend it and --resume" if self.folder else ""
+
+    def _path(self, name: str) -> Path:
+        assert self.folder
+        return self.folder / f"{name}_{self._sizes[name]}.npz"
 
     def _read(self, name: str) -> Capture:
-        assert self.folder
-        return Capture(**read_arrays(self.folder / f"{name}_{self._sizes[name]}.npz"))
+        return Capture(**read_arrays(self._path(name)))
 
-    def _call(self, name: str, inputs: np.ndarray, controls: np.ndarray, check: Callable | None) -> Capture:
-        if self.folder and name in self._sizes:
-            stored = self._read(name)
-            if stored.inputs.shape != inputs.shape or not np.allclose(stored.controls, controls, atol=0.05):
-                raise OptisimError(f"the stored capture {name} is not the one that this run now asks for")
-            return stored
-        kept = "; earlier captures are kept, so mend it and --resume" if self.folder else ""
+    def _keep(self, name: str, capture: Capture) -> None:
+        self._sizes[name] = len(capture.inputs)
+        if self.folder:
+            Ledger(self.folder.parent).write(self._path(name), arrays_bytes(capture._asdict()))
+
+    def _set_aside(self, name: str) -> None:
+        """Move a stored capture to where a resumed run does not look."""
+        if self.folder:
+            ledger, path = Ledger(self.folder.parent), self._path(name)
+            aside = self.folder / "set-aside"
+            ledger.write(aside / f"{len(list(aside.glob('*')))}-{path.name}", path.read_bytes())
+            path.unlink()
+        del self._sizes[name]
+
+    def _frames(self, inputs: np.ndarray, controls: np.ndarray) -> np.ndarray:
         try:
             with redirect_stdout(sys.stderr):  # standard output is for results
                 frames = np.array(self.hardware.capture(inputs.copy(), controls.copy()), np.float32)
         except Exception as error:
-            raise OptisimError(f"the hardware's capture raised {type(error).__name__}: {error}{kept}") from error
+            raise OptisimError(
+                f"the hardware's capture raised {type(error).__name__}: {error}{self._remedy}"
+            ) from error
         if frames.shape != (expected := (len(inputs), *self.hardware.output_shape)):
-            raise OptisimError(f"the hardware's capture returned shape {frames.shape} instead of {expected}{kept}")
+            raise OptisimError(
+                f"the hardware's capture returned shape {frames.shape} instead of {expected}{self._remedy}"
+            )
         if not np.isfinite(frames).all():
-            raise OptisimError(f"the hardware's capture returned NaN or infinite values{kept}")
-        capture = Capture(inputs, controls, frames)
+            raise OptisimError(f"the hardware's capture returned NaN or infinite values{self._remedy}")
+        return frames
+
+    def _call(self, name: str, inputs: np.ndarray, controls: np.ndarray, check: Callable | None) -> Capture:
+        if self.folder and name in self._sizes:
+            capture = self._read(name)
+            same_inputs = capture.inputs.shape == inputs.shape and np.abs(capture.inputs - inputs).mean() < 0.02
+            if not same_inputs or not np.allclose(capture.controls, controls, atol=0.05):
+                raise OptisimError(f"the stored capture {name} is not the one that this run now asks for")
+            self._last = None
+            return capture
+        capture, extra = Capture(inputs, controls, self._frames(inputs, controls)), []
+
+        def show(inputs: np.ndarray, controls: np.ndarray) -> np.ndarray:
+            extra.append(Capture(inputs, controls, self._frames(inputs, controls)))
+            return extra[-1].frames
+
         if check:
-            check(frames)
-        elif self._has_failed(capture):
-            raise OptisimError(f"the camera went dark or saturated: its mean level is now {frames.mean():.3g}{kept}")
-        if self.folder:
-            write_arrays(self.folder / f"{name}_{len(inputs)}.npz", capture._asdict())
-        self._sizes[name] = len(inputs)
+            check(capture.frames)
+        elif fault := self._health.fault(capture, self._last and self._last[1], show):
+            if self._last and self._health.ends_like(self._last[1], capture):
+                self._set_aside(self._last[0])
+            raise OptisimError(fault + self._remedy)
+        for number, checking in enumerate(extra):
+            self._keep(f"{name}.check-{number:06d}", checking)
+        self._keep(name, capture)
+        self._last = name, capture
         return capture
 
 

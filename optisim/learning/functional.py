@@ -42,12 +42,14 @@ class FunctionalTraining(Training):
         "control_steps",
     )
 
-    settings_per_epoch: int = setting(16, "hardware: dithered settings captured for each layer", at_least=1)
-    frames_per_setting: int = setting(64, "hardware: inputs captured at each setting", at_least=2)
+    settings_per_epoch: int = setting(
+        16, "hardware: dithered settings captured for each layer", at_least=1, at_most=10_000
+    )
+    frames_per_setting: int = setting(64, "hardware: inputs captured at each setting", at_least=2, at_most=10_000)
     validation_frames: int = setting(120, "hardware: validation images captured each epoch", at_least=2)
     dither: float = setting(0.1, "hardware: spread of the probing controls; three times this at first", above=0)
-    surrogate_steps: int = setting(80, "hardware: z-steps in an epoch", at_least=1)
-    control_steps: int = setting(96, "hardware: p-steps in an epoch", at_least=1)
+    surrogate_steps: int = setting(80, "hardware: z-steps in an epoch", at_least=1, at_most=10_000)
+    control_steps: int = setting(96, "hardware: p-steps in an epoch", at_least=1, at_most=100_000)
 
     def capture_budget(self, layers: int) -> int:
         """The frames that functional learning takes before any fine-tuning."""

@@ -21,12 +21,13 @@ from optisim.settings import Settings, setting
 
 # Control returns to Python about this often, for the progress bar and for Ctrl-C.
 SECONDS_PER_CALL = 0.5
+MAX_EPOCHS = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Training(Settings):
     seed: int = setting(0, "seeds every random choice", at_least=0, below=2**31)
-    epochs: int = setting(10, "passes over the training images", at_least=1)
+    epochs: int = setting(10, "passes over the training images", at_least=1, at_most=MAX_EPOCHS)
     batch_size: int = setting(500, "images in a step", at_least=1)
     learning_rate: float = setting(0.1, "the optimiser's starting rate", above=0)
     schedule: Literal["cosine", "halving", "constant"] = setting(
@@ -69,6 +70,8 @@ class Optimisation:
     split_batch: bool = True  # between the devices
 
     def start(self, params: PyTree) -> State:
+        if self.total_steps >= 2**31:
+            raise OptisimError(f"{self.total_steps:,} steps are too many to count: lower epochs, or raise batch_size")
         return State(params, self.optimiser.init(params), jnp.zeros((), jnp.int32), jnp.ones((), jnp.float32))
 
     def step(self, state: State, tables: PyTree, batch: Any, key: PRNGKeyArray) -> tuple[State, Array]:

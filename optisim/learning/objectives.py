@@ -12,10 +12,19 @@ from jaxtyping import Array, Float, Int
 from optisim.learning.loop import Step
 
 
-def cross_entropy(logits: Float[Array, "batch classes"], labels: Int[Array, " batch"]) -> tuple[Array, Array]:
+def cross_entropy(
+    logits: Float[Array, "batch classes"], labels: Int[Array, " batch"], class_weights: np.ndarray | None = None
+) -> tuple[Array, Array]:
     """The mean loss and the accuracy, as the loop wants them."""
-    loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    loss = (losses if class_weights is None else jnp.asarray(class_weights, losses.dtype)[labels] * losses).mean()
     return loss, share_right(logits, labels)
+
+
+def class_accuracies(scores: np.ndarray, labels: np.ndarray) -> dict[int, float]:
+    """The accuracy on each class that has examples. Their mean is the balanced accuracy."""
+    right = np.asarray(scores).argmax(axis=-1) == labels
+    return {int(label): float(right[labels == label].mean()) for label in np.unique(labels)}
 
 
 def share_right(scores: Any, labels: Any) -> Any:

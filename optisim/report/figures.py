@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from optisim.runs.checkpoint import History
 from optisim.runs.files import write_bytes
+from optisim.text import one_line
 
 MAX_LABELLED_CLASSES = 30
 MAX_LEGEND = 16
@@ -43,7 +44,7 @@ def save(figure: Figure, path: Path) -> None:
 
 def plain(text: str) -> str:
     """A user's text, safe from being read as mathematics."""
-    return text.replace("$", r"\$")
+    return "\n".join(map(one_line, text.split("\n"))).replace("$", r"\$")
 
 
 def show(axes: Axes, image: np.ndarray, title: str, *, label: str | None = None, **style: Any) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from optisim.text import one_line
+
 
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """A table that reads as well on a terminal."""
@@ -12,15 +14,12 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def metric_rows(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """The name and value of each single figure in a run's metrics, as people read them."""
-
-    def shown(name: str, value: Any) -> str:
-        if type(value) is not float:
-            return str(value)
-        return f"{value:.2%}" if name.endswith("accuracy") else f"{value:.6g}"
-
-    return [
-        (name.replace("_", " "), shown(name, value))
-        for name, value in metrics.items()
-        if name != "format_version" and not isinstance(value, list | dict | None)
-    ]
+    """The name and value of each single figure in a run's metrics, and each class's accuracy, as people read them."""
+    rows = []
+    for name, value in metrics.items():
+        if name == "test_class_accuracy" and value:
+            rows += [(f"test accuracy on {one_line(label)}", f"{share:.2%}") for label, share in value.items()]
+        elif name != "format_version" and not isinstance(value, list | dict | None):
+            form = "" if type(value) is not float else ".2%" if name.endswith("accuracy") else ".6g"
+            rows.append((name.replace("_", " "), format(value, form)))
+    return rows

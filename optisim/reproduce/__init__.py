@@ -8,7 +8,6 @@ from typing import Any
 from optisim.errors import OptisimError, unknown
 from optisim.reproduce import bench, lightfield, metasurface, microring, nonnegative, percolation
 from optisim.reproduce.study import Study
-from optisim.runs.files import write_text
 
 STUDIES = {
     "metasurface": metasurface,
@@ -43,7 +42,7 @@ def reproduce(
     module.reproduce(study)
     if not study.rows:
         raise OptisimError("nothing to reproduce with this --data and --only")
-    write_text(study.folder / f"{'-'.join(['results', *only])}.md", study.table() + "\n")
+    study.write(f"{'-'.join(['results', *only])}.md", f"{study.table()}\n".encode())
     return study
 
 

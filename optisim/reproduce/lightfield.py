@@ -20,6 +20,7 @@ PARTS = (
     "two-layer",
     "cifar",
     "recognition",
+    "recognition-weight",
     "depth",
     "functional",
     "harsh",
@@ -30,6 +31,7 @@ PARTS = (
 )
 HARSH = 3.0
 ARRAYS = {"regular-2": "≥ 91.3%", "regular-3": "", "normal-3": "", "uniform": "≥ 90.5%"}
+TARGET_WEIGHTS = (0.5, 0.7, 1.0, 1.4, 2.0)
 DEAD_FRACTIONS = (0.2, 0.4, 0.6)
 # The paper's network is slower, and takes the loss as the simulator has it.
 FNN_STEPS: dict[str, Any] = {"control_steps": 96, "sharpen": 1.0}
@@ -81,8 +83,14 @@ def reproduce(study: Study) -> None:
     ):
         if study.wants("recognition", data):
             run = train("recognise", "recognition", data, target_class=name)
-            ours = f"{outcome(run)}, balanced {percent(run.metrics['test_balanced_accuracy'])}"
+            ours = f"balanced {percent(run.metrics['test_balanced_accuracy'])}, plain {outcome(run)}"
             study.report(f"simulator, recognising '{name}'", data, ours, target=target, paper=f"{paper} (real rig)")
+    if study.wants("recognition-weight", "cifar10"):
+        for weight in TARGET_WEIGHTS:
+            name = "recognise" if weight == 1 else f"recognise-{weight}"
+            run = train(name, "recognition", "cifar10", target_class="airplane", target_weight=weight)
+            ours = f"balanced {percent(run.metrics['validation_balanced_accuracy'])} on validation images"
+            study.report(f"choosing target_weight: {weight}", "cifar10", ours)
     if study.wants("depth"):
         metrics = train("four-layer", "depth", "synthetic-depth").metrics
         ours = "error {test_depth_error:.4f}; the mean map's is {mean_map_depth_error:.4f}".format(**metrics)

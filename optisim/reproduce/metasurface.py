@@ -6,7 +6,7 @@ from optisim.learning.linear import linear_accuracy
 from optisim.reproduce.study import Study, outcome, percent
 
 DATA = ("mnist", "fashion-mnist")
-PARTS = ("quick", "paper", "paper-differential", "best", "linear")
+PARTS = ("quick", "paper", "paper-differential", "best", "frozen", "linear")
 # preset, data set, our target, the paper's figure
 ROWS = [
     ("paper", "mnist", "≥ 92.0%", "about 92%"),
@@ -26,6 +26,9 @@ def reproduce(study: Study) -> None:
         if study.wants(preset, data):
             run = study.train(preset, MetasurfaceConfig.preset(preset), data)
             study.report(preset, data, outcome(run), target=target, paper=paper)
+    if study.wants("frozen", "mnist"):
+        run = study.train("paper-differential", MetasurfaceConfig.preset("paper-differential"), "mnist")
+        study.report_random_optics(run, "mnist")
     for data, paper in zip(DATA, ("about 92%", "about 84%"), strict=True):
         if study.wants("linear", data):
             accuracy = linear_accuracy(load_dataset(study.sources[data]))

@@ -13,7 +13,7 @@ from optisim.reproduce.study import Study, outcome, percent
 from optisim.runs.checkpoint import Checkpoints
 
 DATA = ("mnist",)
-PARTS = ("pruning", "calibration")
+PARTS = ("pruning", "frozen", "calibration")
 BITS = (2.0, 3.0, 4.3, 7.6, 10.96)
 SPACINGS = (3.4, 5.0, 8.0)
 BANKS = 1000
@@ -22,6 +22,11 @@ BANKS = 1000
 def reproduce(study: Study) -> None:
     if study.wants("pruning", "mnist"):
         _pruning(study)
+    if study.wants("frozen", "mnist"):
+        # As long and as fast as the last stage of `paper`, but with no larger network to choose the kernels from.
+        last_stage = {"kernels": (4,), "epochs": 18, "learning_rate": 0.018}
+        run = study.train("frozen", MicroringConfig.preset("paper", freeze_controls=True, **last_stage), "mnist")
+        study.report("4 frozen random kernels", "mnist", outcome(run))
     if study.wants("calibration"):
         _calibration(study)
 

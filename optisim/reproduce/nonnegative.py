@@ -9,7 +9,7 @@ from optisim.reproduce.study import Study, outcome, percent
 from optisim.run import Run
 
 DATA = ("fashion-mnist",)
-PARTS = ("conversion", "scratch", "optics")
+PARTS = ("conversion", "scratch", "optics", "frozen")
 AUTHORS = " (the authors' repository)"
 CONVERTED = {"paper": ("≥ 88%", "86.34%" + AUTHORS), "cnn": ("≥ 90%", "87.75%" + AUTHORS), "rnn": ("", "")}
 # activation, update, whether biases are rebalanced, the rate, our target, the authors' figure
@@ -23,6 +23,11 @@ FROM_SCRATCH = [
     ("sigmoid", "multiplicative", False, 0.003, "", "80.24%"),
     ("sigmoid", "clipped", False, 0.001, "", "78.14%"),
 ]
+CNN_OPTICS: dict[str, dict[str, Any]] = {
+    "8-bit attenuators of 20 dB": {"optics": "attenuators"},
+    "the same, with detector noise of 0.1% of full scale": {"optics": "attenuators", "detector_noise": 1e-3},
+    "ring banks' drop ports": {"optics": "drop-rings"},
+}
 NOISE = (1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 
 
@@ -43,7 +48,11 @@ def reproduce(study: Study) -> None:
                 target="≥ 99.98%",
             )
             study.report(
-                f"{name}: converted", data, percent(metrics["converted_accuracy"]), target=target, paper=theirs
+                f"{name}: converted, in exact arithmetic",
+                data,
+                percent(metrics["converted_accuracy"]),
+                target=target,
+                paper=theirs,
             )
             study.report(
                 f"{name}: then fine-tuned",
@@ -65,6 +74,11 @@ def reproduce(study: Study) -> None:
             )
     if study.wants("optics", data):
         _on_optics(study, train("paper", "paper"))
+        cnn = train("cnn", "cnn")
+        for name, optics in CNN_OPTICS.items():
+            study.report(f"CNN on simulated optics: {name}", data, percent(cnn.evaluate(**optics)["test_accuracy"]))
+    if study.wants("frozen", data):
+        study.report_random_optics(train("cnn", "cnn"), data)
 
 
 def _on_optics(study: Study, run: Run) -> None:

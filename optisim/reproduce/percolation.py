@@ -14,7 +14,7 @@ from optisim.report.percolation import grids
 from optisim.reproduce.study import Study, outcome, percent
 
 DATA = ("mnist",)
-PARTS = ("curves", "steepness", "best", "one-layer")
+PARTS = ("curves", "steepness", "best", "one-layer", "frozen")
 P = np.linspace(0, 1, 61)
 PAPER_A, PAPER_B = -20.0, 8.9
 STREAM_LENGTHS = (1, 4, 16, 64)
@@ -57,6 +57,8 @@ def reproduce(study: Study) -> None:
             "mnist",
             outcome(study.train("one-layer", PercolationConfig.preset("one-layer"), "mnist")),
         )
+    if study.wants("frozen", "mnist"):
+        study.report_random_optics(study.train("best", PercolationConfig.preset("best"), "mnist"), "mnist")
 
 
 def _paper_curves(study: Study) -> None:

@@ -13,6 +13,7 @@ from optisim.experiments.recipe import Config
 from optisim.report import figures
 from optisim.report.tables import markdown_table
 from optisim.run import Run
+from optisim.runs.ledger import Ledger
 from optisim.training import train
 
 C = TypeVar("C", bound=Config)
@@ -59,8 +60,18 @@ class Study:
         self.rows.append(Row(measure, shown, ours, target, paper))
 
     def draw(self, name: str, figure: Figure) -> None:
-        figures.save(figure, self.folder / f"{name}.png")
-        say(f"drew {self.folder / name}.png")
+        self.write(f"{name}.png", figures.png_bytes(figure))
+
+    def write(self, name: str, content: bytes) -> None:
+        ledger = Ledger(self.folder)
+        ledger.write(path := ledger.free_path(self.folder / name), content)
+        say(f"wrote {path}")
+
+    def report_random_optics(self, run: Run, data: str) -> None:
+        """For a system with no trained electronics, freezing its random optics leaves nothing to train."""
+        params = run.recipe.untrained(run.recipe.load_data(run.config, run.recipe.spec))
+        ours = f"{percent(run.accuracy_of(params))}; {parameters(run, optical=0)}"
+        self.report("frozen random optics", data, ours)
 
     def table(self) -> str:
         return markdown_table(
@@ -73,4 +84,9 @@ def percent(share: float) -> str:
 
 
 def outcome(run: Run) -> str:
-    return f"{percent(run.metrics['test_accuracy'])} in {run.metrics['wall_seconds']:.0f} s"
+    return f"{percent(run.metrics['test_accuracy'])} in {run.metrics['wall_seconds']:.0f} s; {parameters(run)}"
+
+
+def parameters(run: Run, optical: int | None = None) -> str:
+    trained = run.recipe.inventory(run.params)
+    return f"{trained.optical if optical is None else optical:,} optical and {trained.digital:,} digital parameters"

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optisim.data.formats import read_arrays
-from optisim.devices import in_step
+from optisim.devices import in_step, leads
 from optisim.errors import OptisimError, reading
-from optisim.runs.files import write_arrays
+from optisim.runs.files import arrays_bytes, read_arrays, write_bytes
+from optisim.runs.ledger import Ledger
 
 History = list[dict[str, float]]
 
@@ -49,10 +49,13 @@ class Checkpoints:
 
     def _write(self, stage: str, state: Any, history: History) -> None:
         self.histories[stage] = history
-        if self.folder:
+        if self.folder and leads():
             arrays = {f"leaf_{i}": leaf for i, leaf in enumerate(jax.tree.leaves(state))}
             notes = json.dumps({"history": history, "wall_seconds": self.wall_seconds})
-            write_arrays(self.folder / f"{stage}.npz", arrays | {"notes": notes})
+            # `restore` has read whatever this replaces, so the ledger need not be asked.
+            path, content = self.folder / f"{stage}.npz", arrays_bytes(arrays | {"notes": notes})
+            Ledger(self.folder.parent).enter(path, content)
+            write_bytes(path, content)
 
     def _read(self, path: Path, stage: str, initial: Any) -> tuple[Any, History]:
         arrays = read_arrays(path)

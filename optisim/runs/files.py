@@ -4,10 +4,10 @@ import csv
 import io
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,23 +15,22 @@ from optisim.devices import leads
 from optisim.errors import OptisimError, reading
 
 
-@contextmanager
-def atomic_file(path: Path) -> Iterator[IO[bytes]]:
+def write_bytes(path: Path, content: bytes, *, overwrite: bool = True) -> None:
     if not leads():  # every process has the same to write
-        yield io.BytesIO()
         return
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            yield file
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        _refuse_existing(path, overwrite)  # again, since the content may have taken minutes to make
         partial.replace(path)
     except OSError as error:
         raise OptisimError(f"cannot write {path}: {error.strerror}") from error
     finally:
-        if partial.exists():
+        with suppress(OSError):
             partial.unlink()
 
 
@@ -39,12 +38,16 @@ def check_target(path: Path, suffixes: Collection[str], overwrite: bool) -> str:
     """The suffix of a file that a user asked for, if it is one of these and the name is free."""
     if path.suffix.lower() not in suffixes:
         raise OptisimError(f"cannot write '{path.name}': the suffix must be {' or '.join(suffixes)}")
-    if path.exists() and not overwrite:
-        raise OptisimError(f"{path} exists: choose another name, or pass --overwrite")
+    _refuse_existing(path, overwrite)
     return path.suffix.lower()
 
 
-def write_csv(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
+def _refuse_existing(path: Path, overwrite: bool) -> None:
+    if not overwrite and os.path.lexists(path):
+        raise OptisimError(f"{path} exists: choose another name, or pass --overwrite")
+
+
+def csv_bytes(columns: Mapping[str, Iterable[Any]]) -> bytes:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def cell(value: Any) -> Any:
@@ -53,18 +56,23 @@ def write_csv(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
     text = io.StringIO()
     rows = [list(columns), *zip(*columns.values(), strict=True)]
     csv.writer(text, lineterminator="\n").writerows(map(cell, row) for row in rows)
-    write_text(path, text.getvalue())
+    return text.getvalue().encode(errors="backslashreplace")
 
 
-def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def rows_bytes(rows: Sequence[Mapping[str, Any]]) -> bytes:
     """A CSV file with a column for each key that any row has."""
     names = dict.fromkeys(name for row in rows for name in row)
-    write_csv(path, {name: [row.get(name, "") for row in rows] for name in names})
+    return csv_bytes({name: [row.get(name, "") for row in rows] for name in names})
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    with atomic_file(path) as file:
-        file.write(content)
+def arrays_bytes(arrays: Mapping[str, Any]) -> bytes:
+    file = io.BytesIO()
+    np.savez(file, **{name: np.asarray(array) for name, array in arrays.items()})  # type: ignore[arg-type]
+    return file.getvalue()
+
+
+def write_csv(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
+    write_bytes(path, csv_bytes(columns))
 
 
 def write_text(path: Path, text: str) -> None:
@@ -75,11 +83,16 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
 
 
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    write_bytes(path, arrays_bytes(arrays))
+
+
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path):
         return dict(json.loads(path.read_bytes()))
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
-    with atomic_file(path) as file:
-        np.savez(file, **{name: np.asarray(array) for name, array in arrays.items()})  # type: ignore[arg-type]
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Every array of an `.npz`. Pickled objects are refused, so reading never runs code."""
+    with reading(path), path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        return {name: np.asarray(archive[name]) for name in archive.files}

@@ -1,30 +1,44 @@
-"""The layout of a run folder, and claiming one without harming what is there."""
+"""The layout of a run folder, and replacing one run by another without harming what else is there."""
 
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import tomli_w
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from optisim.data import DataSpec
-from optisim.data.formats import read_arrays
+from optisim.data import Dataset, DataSpec
 from optisim.errors import OptisimError, reading
-from optisim.runs.files import read_json, write_arrays, write_json, write_text
+from optisim.runs.claim import claimed
+from optisim.runs.files import read_arrays, read_json, write_arrays, write_json, write_text
+from optisim.runs.ledger import Ledger
 from optisim.settings import read_toml
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SEEN = "training_images.npz"
+# The files that every run has. `metrics.json` is the first to go and the last to come.
+CORE = ("metrics.json", "params.npz", "history.json", SEEN, "config.toml", "run.json")
+SUBFOLDERS = ("checkpoint", "captures")
+# A replacement trains in the first. It has the second name once the old run is gone, while its files move up.
+REPLACEMENT, ARRIVING = ".replacement", ".arriving"
+# The files of a run that has no ledger, beside its pictures.
+UNLISTED = re.compile(
+    r"checkpoint/(train|functional|fine-tune|true-gradient|positions|signed|non-negative|banks|\d+-kernels"
+    r"|(first|last)-readout)\.npz|captures/.+-\d{6}_\d+\.npz"
+)
+TOLERANCE_HEADER = b"imperfection,value,mean_accuracy,low_accuracy,high_accuracy,accuracy_without"
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    """`run.json` marks a folder as a run, and `metrics.json`, which is written last, as a finished one."""
+    """`run.json` marks a folder as a run, `config.toml` as a started one, and `metrics.json` as a finished one."""
 
     path: Path
 
@@ -34,63 +48,47 @@ class RunFolder:
         return manifest.is_file() and {"format_version", "data_sha256"} <= read_json(manifest).keys()
 
     @property
+    def started(self) -> bool:
+        return self.exists and (self.path / "config.toml").is_file()
+
+    @property
     def finished(self) -> bool:
         return (self.path / "metrics.json").is_file()
 
     @property
-    def vacant(self) -> bool:
-        return not self.path.exists() or (self.path.is_dir() and all(p.name[0] == "." for p in self.path.iterdir()))
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other processes out. The system releases the lock when a process dies."""
-        try:
-            with filelock.FileLock(self.path / ".lock", blocking=False):
-                yield
-        except filelock.Timeout as error:
-            raise OptisimError(f"another process is training {self.path}") from error
-
-    def create(self, config: Mapping[str, Any], spec: DataSpec, fingerprint: str) -> None:
-        """Start a run. A new folder appears with both of its first files or not at all."""
-        if self.path.exists():
-            self.describe(config, spec, fingerprint)
-            return
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".new-run-", dir=self.path.parent) as scratch:
-            draft = RunFolder(Path(scratch) / "run")
-            draft.describe(config, spec, fingerprint)
-            draft.path.rename(self.path)
-
-    def describe(self, config: Mapping[str, Any], spec: DataSpec, fingerprint: str) -> None:
-        manifest = {"format_version": FORMAT_VERSION, **vars(spec), "data_sha256": fingerprint, "figures": []}
-        write_json(self.path / "run.json", manifest)
-        write_text(self.path / "config.toml", tomli_w.dumps(config))
-
-    def clear(self) -> None:
-        """Delete what optisim wrote here, and nothing else."""
-        figures = [Path(name).name for name in read_json(self.path / "run.json").get("figures", [])]
-        for name in ("metrics.json", "params.npz", "history.json", "tolerance.csv", "tolerance.png", *figures):
-            (self.path / name).unlink(missing_ok=True)
-        for folder in (self.path / "checkpoint", self.path / "captures"):
-            if folder.exists():
-                shutil.rmtree(folder)
-        (self.path / "config.toml").unlink(missing_ok=True)
-
-    @property
     def holds_work(self) -> bool:
-        return any((self.path / name).exists() for name in ("config.toml", "params.npz", "checkpoint", "captures"))
+        return any((self.path / name).exists() for name in ("config.toml", "params.npz", *SUBFOLDERS))
 
     @property
-    def started(self) -> bool:
-        return self.exists and (self.path / "config.toml").is_file()
+    def ledger(self) -> Ledger:
+        return Ledger(self.path)
+
+    @property
+    def replacement(self) -> "RunFolder":
+        return RunFolder(self.path / REPLACEMENT)
+
+    def claimed(self, *, made: bool = False) -> AbstractContextManager[None]:
+        return claimed(self.path, lambda: self.exists, "a run folder", made=made)
+
+    def create(self, config: Mapping[str, Any], data: Dataset) -> None:
+        spec = dataclasses.asdict(data.spec)
+        del spec["format_1"]
+        about = {"data_sha256": data.fingerprint, "test_sha256": data.test.fingerprint(), "figures": []}
+        write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **spec, **about, "settings": config})
+        write_arrays(self.path / SEEN, {"hashes": data.seen})
+        self.ledger.path.touch()
+        self.write_config(config)
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        write_text(self.path / "config.toml", tomli_w.dumps(config))
 
     def manifest(self) -> dict[str, Any]:
         if not self.exists:
             raise OptisimError(f"{self.path} is not a run folder: it has no run.json of optisim's")
         manifest = read_json(self.path / "run.json")
-        if manifest.get("format_version") != FORMAT_VERSION:
+        if manifest["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise OptisimError(
-                f"{self.path} has run format {manifest.get('format_version')}, and this optisim reads "
+                f"{self.path} has run format {manifest['format_version']}, and this optisim reads up to "
                 f"{FORMAT_VERSION}: upgrade optisim"
             )
         return manifest
@@ -98,17 +96,36 @@ class RunFolder:
     def spec(self) -> DataSpec:
         manifest = self.manifest()
         with reading(self.path / "run.json"):
-            return DataSpec(tuple(manifest["image_shape"]), tuple(manifest["class_names"]), manifest["full_scale"])
+            shape, names = tuple(manifest["image_shape"]), tuple(manifest["class_names"])
+            if manifest["format_version"] == 1:
+                return DataSpec(shape, names, {"": manifest["full_scale"]}, format_1=True)
+            read_as = {name: manifest[name] for name in ("full_scales", "scale_is_set", "background")}
+            return DataSpec(shape, names, class_counts=tuple(manifest["class_counts"]), **read_as)
+
+    def seen(self) -> np.ndarray | None:
+        """The hashes of the images that training saw. Format 1 did not keep them."""
+        with reading(self.path / SEEN):
+            return None if self.manifest()["format_version"] == 1 else read_arrays(self.path / SEEN)["hashes"]
 
     def config(self) -> dict[str, Any]:
-        return read_toml(self.path / "config.toml")
+        """The settings. Only `data` may have been edited, since data is known by its content."""
+        path = self.path / "config.toml"
+        settings = read_toml(path)
+        trained = self.manifest().get("settings", settings)
+        for name in (name for name in trained | settings if name != "data" and trained.get(name) != settings.get(name)):
+            now, then = (json.dumps(values.get(name), default=str) for values in (settings, trained))
+            raise OptisimError(
+                f"{path} was edited: it has {name} = {now}, and the run was trained with {then}. Undo that. "
+                "optisim evaluate takes imperfections as flags, and optisim train --config trains a new run"
+            )
+        return settings
 
-    def note_figures(self, names: list[str]) -> None:
-        write_json(self.path / "run.json", self.manifest() | {"figures": names})
+    def note(self, **entries: Any) -> None:
+        write_json(self.path / "run.json", self.manifest() | entries)
 
     def write_params(self, params: Any) -> None:
         arrays = flatten_dict(params, sep="/")
-        write_json(self.path / "run.json", self.manifest() | {"parameter_shapes": _shapes(arrays)})
+        self.note(parameter_shapes=_shapes(arrays))
         write_arrays(self.path / "params.npz", arrays)
 
     def params(self) -> Any:
@@ -119,6 +136,63 @@ class RunFolder:
         if not all(array.dtype.kind in "biuf" and np.isfinite(array).all() for array in arrays.values()):
             raise OptisimError(f"{path} holds parameters that are not finite numbers")
         return unflatten_dict(arrays, sep="/")
+
+    def list_own_files(self) -> None:
+        """Give a ledger to a run that has none, as one of format 1 has not."""
+        if not self.exists or self.ledger.path.exists():
+            return
+        below = (path for name in SUBFOLDERS for path in (self.path / name).glob("*.npz"))
+        own = [path for path in below if UNLISTED.fullmatch(path.relative_to(self.path).as_posix())]
+        own += [self.path / Path(str(name)).name for name in self.manifest().get("figures", [])]
+        if (table := self.path / "tolerance.csv").is_file() and table.read_bytes().startswith(TOLERANCE_HEADER):
+            own += [table, table.with_suffix(".png")]
+        for path in filter(Path.is_file, own):
+            self.ledger.enter(path, path.read_bytes())
+
+    def check_replaceable(self) -> None:
+        for path in (self.path / name for name in (*SUBFOLDERS, REPLACEMENT)):
+            if path.is_symlink() or path.is_file():
+                raise OptisimError(
+                    f"{path} is a link or a file, and optisim deletes nothing behind one: move it, or choose "
+                    "another --out"
+                )
+
+    def delete_run(self, *, keep: str = "") -> None:
+        """Delete what optisim wrote here, and nothing else."""
+        core = [self.path / name for name in CORE if name != keep]
+        for path in (*core[:-1], *self.ledger.files(), core[-1], self.ledger.path):
+            path.unlink(missing_ok=True)
+        for folder in (self.path, *(self.path / name for name in SUBFOLDERS)):
+            for partial in folder.glob(".*.partial"):
+                partial.unlink()
+        for name in ("captures/set-aside", *SUBFOLDERS, ""):
+            with suppress(OSError):
+                (self.path / name).rmdir()
+
+    @property
+    def is_being_replaced(self) -> bool:
+        """Whether a finished replacement has yet to take the old run's place."""
+        return self.replacement.finished or (self.path / ARRIVING).is_dir()
+
+    def finish_replacing(self) -> None:
+        """Put a finished replacement in the old run's place. After a kill at any point, call it again."""
+        arriving = RunFolder(self.path / ARRIVING)
+        if self.replacement.finished:
+            self.check_replaceable()
+            new = self.replacement.ledger.files()
+            self.ledger.require_free(*(self.path / path.relative_to(self.replacement.path) for path in new))
+            self.delete_run(keep="run.json")
+            self.replacement.path.rename(arriving.path)
+        if not arriving.path.is_dir():
+            return
+        files = [path for path in arriving.path.rglob("*") if path.is_file()]
+        for path in sorted(files, key=lambda path: path == arriving.path / "metrics.json"):
+            target = self.path / path.relative_to(arriving.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if os.path.lexists(target) and target.name != "run.json":
+                raise OptisimError(f"{target} is in the way of the new run: move it, and pass --resume")
+            path.replace(target)
+        arriving.delete_run()
 
 
 def _shapes(arrays: Mapping[str, Any]) -> dict[str, list[int]]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,15 +11,38 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from optisim.console import say
 from optisim.devices import leads
+from optisim.errors import OptisimError
 from optisim.report import figures
 from optisim.report.tables import markdown_table
-from optisim.runs.files import read_json, write_json, write_rows
+from optisim.runs.files import read_json, rows_bytes
+from optisim.runs.ledger import Ledger
 from optisim.sweeps.grid import Grid, Point, is_number
 from optisim.sweeps.scaling import FEWEST_SIZES, Estimate, ScalingLaw, fit_scaling_law
 
-WRITTEN = "sweep.json"  # marks a sweep's folder, and lists the plots and fits in it
+MARK = "sweep.json"
 ACCURACIES = ("validation_accuracy", "test_accuracy")
+
+
+def is_sweep_folder(folder: Path) -> bool:
+    return Ledger(folder).owns(folder / MARK) or _has_no_ledger_yet(folder)
+
+
+def _has_no_ledger_yet(folder: Path) -> bool:
+    """Beside runs of format 1, the mark itself listed the plots and fits."""
+    if Ledger(folder).path.exists() or not (folder / MARK).is_file() or not any(folder.glob("points/*/run.json")):
+        return False
+    return read_json(folder / MARK).keys() == {"files"}
+
+
+def mark_sweep_folder(folder: Path) -> None:
+    ledger = Ledger(folder)
+    if _has_no_ledger_yet(folder):
+        for name in (MARK, "sweep.csv", *read_json(folder / MARK)["files"]):
+            if (path := folder / Path(name).name).is_file():
+                ledger.enter(path, path.read_bytes())
+    ledger.write(folder / MARK, b'{"written_by": "optisim sweep"}\n')
 
 
 class Outcome(NamedTuple):
@@ -121,27 +145,40 @@ class SweepResults:
         left.legend(fontsize=8)
         return figure
 
-    def write_table(self) -> None:
-        write_rows(self.path / "sweep.csv", self.rows)
+    def write_table(self) -> Path:
+        """Write `sweep.csv`, or a numbered twin if the user has changed that file or has it open."""
+        ledger, content = Ledger(self.path), rows_bytes(self.rows)
+        path = ledger.free_path(self.path / "sweep.csv")
+        try:
+            ledger.write(path, content)
+        except OptisimError as error:
+            if not isinstance(error.__cause__, PermissionError):
+                raise
+            ledger.write(path := ledger.free_path(self.path / "sweep-latest.csv"), content)
+        if path.name != "sweep.csv":
+            say(f"{self.path / 'sweep.csv'} is open or was edited, so the table is in {path.name}")
+        return path
 
     def save(self) -> None:
         """Write the tables and plots, and delete those of an earlier grid."""
-        self.write_table()
-        plots = {}
+        if not leads():
+            return
+        ledger, contents = Ledger(self.path), {}
         for number, axis in enumerate(self.varied if self.finished else ()):
             name = axis if axis.isidentifier() and axis.isascii() else f"axis_{number}"
-            plots[f"accuracy_against_{name}.png"] = self.figure(axis)
-        laws = [{"curve": name, **_law_columns(law)} for name, law in self.scaling_laws.items()]
-        if laws:
-            plots["scaling_law.png"] = self.scaling_figure()
-        if leads() and (self.path / WRITTEN).exists():
-            for name in read_json(self.path / WRITTEN).get("files", []):
-                (self.path / Path(name).name).unlink(missing_ok=True)
-        write_json(self.path / WRITTEN, {"files": [*plots, *["scaling_law.csv"] * bool(laws)]})
-        for name, plot in plots.items():
-            figures.save(plot, self.path / name)
-        if laws:
-            write_rows(self.path / "scaling_law.csv", laws)
+            contents[f"accuracy_against_{name}.png"] = figures.png_bytes(self.figure(axis))
+        if laws := [{"curve": name, **_law_columns(law)} for name, law in self.scaling_laws.items()]:
+            contents |= {
+                "scaling_law.png": figures.png_bytes(self.scaling_figure()),
+                "scaling_law.csv": rows_bytes(laws),
+            }
+        written = {self.write_table(), self.path / MARK}
+        for name, content in contents.items():
+            ledger.write(path := ledger.free_path(self.path / name), content)
+            written.add(path)
+        for path in set(ledger.files()) - written:
+            with suppress(PermissionError):
+                path.unlink()
 
     def _curves(self, axis: str) -> dict[str, list[Outcome]]:
         others = [name for name in self.varied if name != axis]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,16 @@ import psutil
 
 from optisim import devices
 from optisim.console import say
-from optisim.errors import FAILURES, OptisimError
+from optisim.errors import FAILURES
 from optisim.experiments import recipe_for
 from optisim.experiments.recipe import Config
 from optisim.learning.together import shape_of, solve_together
-from optisim.runs.files import read_json, write_json
+from optisim.runs.claim import claimed
+from optisim.runs.files import read_json
 from optisim.runs.folder import RunFolder
 from optisim.settings import read_toml
 from optisim.sweeps.grid import Grid, Point, folder_name, read_grid
-from optisim.sweeps.results import WRITTEN, Outcome, SweepResults
+from optisim.sweeps.results import Outcome, SweepResults, is_sweep_folder, mark_sweep_folder
 from optisim.training import Attempt, start
 
 POINTS_AT_ONCE = 16
@@ -57,37 +59,35 @@ def sweep(grid: str | Path | Mapping[str, Any], out: str | Path | None = None, *
     with devices.in_step():
         name, content = ("grid", grid) if isinstance(grid, Mapping) else (Path(grid).stem, read_toml(grid))
         read, folder = read_grid(content, overrides), Path(f"runs/sweep-{name}" if out is None else out)
-    with devices.in_step():
-        if devices.leads():
-            _claim(folder)
-    jobs = [Job(point) for point in read.points()]
+    with ExitStack() as lock:
+        with devices.in_step():
+            if devices.leads():
+                lock.enter_context(claimed(folder, partial(is_sweep_folder, folder), "a sweep's folder"))
+                mark_sweep_folder(folder)
+        return _train_all(read, folder)
+
+
+def _train_all(grid: Grid, folder: Path) -> SweepResults:
+    jobs = [Job(point) for point in grid.points()]
     alike: dict[Any, list[Job]] = defaultdict(list)
     for job in jobs:
         with job.may_fail():
-            job.config = read.config(job.point)
+            job.config = grid.config(job.point)
             job.folder = RunFolder(folder / "points" / folder_name(job.point, job.config))
             alike[_kind(job.config)].append(job)
 
     def results() -> SweepResults:
-        return SweepResults(read, [job.outcome() for job in jobs if job.metrics or job.error], folder)
+        return SweepResults(grid, [job.outcome() for job in jobs if job.metrics or job.error], folder)
 
     for waiting in alike.values():
         while waiting:
-            if _train_some(waiting, read):
+            if _train_some(waiting, grid):
                 with devices.in_step():
                     results().write_table()
                 jax.clear_caches()  # compiled programs would otherwise pile up with every shape
     with devices.in_step():
         results().save()
     return results()
-
-
-def _claim(folder: Path) -> None:
-    """A sweep rewrites its table and plots, so it takes only a folder that is empty or already a sweep's."""
-    if not (folder / WRITTEN).is_file() and not RunFolder(folder).vacant:
-        raise OptisimError(f"{folder} exists and is not a sweep's folder: choose another --out")
-    if not (folder / WRITTEN).is_file():
-        write_json(folder / WRITTEN, {"files": []})
 
 
 def _kind(config: Config) -> tuple:

@@ -1,6 +1,7 @@
 """The settings and presets of a light-field network."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -8,8 +9,9 @@ from typing import Any, ClassVar, Literal
 from optisim.errors import OptisimError
 from optisim.experiments.bench import BenchConfig
 from optisim.experiments.light_budget import LightBudget
+from optisim.experiments.recipe import Need
 from optisim.physics.lightfield import Bench
-from optisim.settings import setting
+from optisim.settings import imperfection, setting
 
 Method = Literal["functional", "ideal", "calibrated", "finite-difference", "genetic", "physics-aware"]
 
@@ -42,23 +44,25 @@ class LightFieldConfig(LightBudget, BenchConfig):
     field_of_view_rad: float = setting(
         Bench.field_of_view_rad, "full angle of a source's cone", above=0, at_most=math.pi
     )
-    leakage: float = setting(0.0, "share of the light that crossed polarisers pass", at_least=0, below=1)
+    leakage: float = imperfection(0.0, "share of the light that crossed polarisers pass", at_least=0, below=1)
     shared_polarizers: bool = setting(False, "enclose all cells in one pair of polarisers, so that rotations add")
     logit_scale: float = setting(40.0, "multiplies the scores in the loss", above=0)
     keep_light: float = setting(0.25, "training is penalised below this share of its first light level", at_least=0)
     wavelength_um: float = setting(0.55, "the light's wavelength, for the energy of its photons", above=0)
-    misalignment_um: float = setting(
+    misalignment_um: float = imperfection(
         0.0, "imperfection: each panel is this far off the axis, in a random direction", at_least=0
     )
-    stuck_fraction: float = setting(
+    stuck_fraction: float = imperfection(
         0.0, "imperfection: share of cells, unknown to training, stuck dark or clear", at_least=0, at_most=1
     )
-    drive_bits: int = setting(0, "imperfection: resolution of the cells' drive; 0 is exact", at_least=0, at_most=16)
+    drive_bits: int = imperfection(
+        0, "imperfection: resolution of the cells' drive; 0 is exact", at_least=0, at_most=16
+    )
     method: Method = setting("functional", "hardware: functional learning, or a baseline with as many captures")
     surrogate: Literal["physics", "fnn"] = setting("physics", "hardware: physics-shaped, or the paper's network")
     sharpen: float = setting(1.0, "hardware: multiplies logit_scale, since real optics have less contrast", above=0)
-    cnn_depth: int = setting(2, "fnn: layers of its CNN; the paper has 5", at_least=0)
-    cnn_width: int = setting(8, "fnn: channels of its CNN; the paper has 64", at_least=1)
+    cnn_depth: int = setting(2, "fnn: layers of its CNN; the paper has 5", at_least=0, at_most=32)
+    cnn_width: int = setting(8, "fnn: channels of its CNN; the paper has 64", at_least=1, at_most=1024)
     fine_tune_frames: int = setting(4096, "hardware, several layers: images captured for the last layer", at_least=2)
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {
@@ -67,7 +71,6 @@ class LightFieldConfig(LightBudget, BenchConfig):
         "two-layer": {"layers": 2, "epochs": 14, "batch_size": 200, "learning_rate": 0.02},
         "recognition": {
             "task": "recognise",
-            "target_weight": 0.7,
             "colour": True,
             "epochs": 6,
             "batch_size": 500,
@@ -96,8 +99,8 @@ class LightFieldConfig(LightBudget, BenchConfig):
         },
     }
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def __post_init__(self, inherited: Mapping[str, Any]) -> None:  # type: ignore[override]
+        super().__post_init__(inherited)
         if self.positions:
             object.__setattr__(self, "positions", str(Path(self.positions).expanduser().absolute()))
 
@@ -112,28 +115,22 @@ class LightFieldConfig(LightBudget, BenchConfig):
         if self.method in ("calibrated", "finite-difference", "genetic") and (self.layers > 1 or self.colour):
             raise OptisimError(f"the {self.method} baseline is for one grey layer")
 
-    def check_effects(self) -> None:
-        super().check_effects()
+    def needs(self) -> Iterator[Need]:
+        yield from super().needs()
         on_hardware, by_model = bool(self.hardware), self.method in ("functional", "ideal", "calibrated")
-        needs = [
-            ("neurons", self.array == "uniform", "array is uniform"),
-            ("target_class target_weight", self.task == "recognise", "task is recognise"),
-            ("start_spread", not self.start_open, "start_open is 0"),
-            ("logit_scale sharpen train_layout", self.task != "depth", "the task has classes"),
-            ("cnn_depth cnn_width", self.surrogate == "fnn", "surrogate is fnn"),
-            ("fine_tune_frames", on_hardware and self.layers > 1, "several layers train on hardware"),
-            ("method surrogate sharpen", on_hardware, "there is hardware"),
-            ("leakage shared_polarizers freeze_controls", not on_hardware, "the simulator is used alone"),
-            (
-                "surrogate dither surrogate_steps control_steps",
-                self.method == "functional",
-                "method is functional",
-            ),
-            ("schedule batch_size keep_light", by_model, "the method trains through a model"),
-        ]
-        for names, met, condition in needs:
-            if not met:
-                self.refuse_unused(*names.split(), unless=condition)
+        yield "neurons", self.array == "uniform", "array is uniform"
+        yield "target_class target_weight", self.task == "recognise", "task is recognise"
+        yield "balance_classes class_weights", self.task == "classify", "task is classify"
+        yield "start_spread", not self.start_open, "start_open is 0"
+        yield "logit_scale sharpen train_layout", self.task != "depth", "the task has classes"
+        yield "wavelength_um", self.photons or not on_hardware, "the simulator counts photons"
+        yield "cnn_depth cnn_width", self.surrogate == "fnn", "surrogate is fnn"
+        yield "fine_tune_frames", on_hardware and self.layers > 1, "several layers train on hardware"
+        yield "method surrogate sharpen", on_hardware, "there is hardware"
+        yield "leakage shared_polarizers freeze_controls", not on_hardware, "the simulator is used alone"
+        yield "surrogate dither surrogate_steps control_steps", self.method == "functional", "method is functional"
+        yield "schedule batch_size keep_light", by_model, "the method trains through a model"
+        yield "settings_per_epoch frames_per_setting", self.method != "ideal", "the method takes captures to learn from"
 
     @property
     def panels(self) -> int:

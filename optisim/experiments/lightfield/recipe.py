@@ -13,9 +13,8 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 from matplotlib.figure import Figure
 
-from optisim.data import Dataset, DataSpec, Split, load_dataset
+from optisim.data import Dataset, DataSpec, Split
 from optisim.data.dataset import Provenance
-from optisim.data.depth import load_depth_dataset, load_depth_test_split
 from optisim.devices import processes, spread
 from optisim.errors import OptisimError, unknown
 from optisim.experiments.bench import BenchRecipe
@@ -68,20 +67,13 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         self.histories: dict = {}
 
     @classmethod
-    def load_data(cls, config: LightFieldConfig) -> Dataset:
-        options: dict[str, Any] = {
-            name: getattr(config, name) for name in ("validation_fraction", "colour", "image_side")
-        }
-        if config.task == "depth":
-            return load_depth_dataset(config.data, **options)
-        data = load_dataset(config.data, **options)
+    def load_data(cls, config: LightFieldConfig, spec: DataSpec | None = None, **options: Any) -> Dataset:
+        data = super().load_data(config, spec, colour=config.colour, depth=config.task == "depth")
         parts = ("train", "validation", "test")
         return replace(data, **{part: _relabelled(getattr(data, part), config, data.spec) for part in parts})  # type: ignore[arg-type]
 
-    def load_test_split(self, source: str | Path, trained_on: Provenance) -> Split:
-        if self.config.task == "depth":
-            return load_depth_test_split(str(source), self.spec, trained_on)
-        return _relabelled(super().load_test_split(source, trained_on), self.config, self.spec)
+    def load_test_split(self, source: str | Path, trained_on: Provenance, invert: bool | None = None) -> Split:
+        return _relabelled(super().load_test_split(source, trained_on, invert), self.config, self.spec)
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -107,14 +99,16 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
             config.start_spread,
             config.start_open,
         )
-        # Recognition weighs the one class against all the rest, taking the classes to be equally common.
-        classes = len(self.spec.class_names)
-        weights = (
-            np.array([1 / (classes - 1), config.target_weight]) * classes / 2 if config.task == "recognise" else None
-        )
+        weights = self.class_weights
+        if config.task == "recognise":
+            # The one class weighs `target_weight` times as much as all the rest. Format 1 took classes to be even.
+            counts = np.array(self.spec.class_counts or np.ones(len(self.spec.class_names)))
+            share = counts[self.spec.class_names.index(self.class_names[1])] / counts.sum()
+            weights = np.array([1 / (1 - share), config.target_weight / share]) / 2
         logit_scale = config.logit_scale * (config.sharpen if config.hardware else 1)
         dead = dead.reshape(*cells, *(1,) * len(colour_axis))
-        self.task = LightFieldTask(module, logit_scale, dead, weights, config.freeze_controls, config.train_layout)
+        options = config.freeze_controls, config.train_layout, super().measure
+        self.task = LightFieldTask(module, logit_scale, dead, weights, *options)
         if config.method == "calibrated":
             calibration_regions(self)
 
@@ -166,9 +160,16 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
 
     def inventory(self, params: PyTree) -> Inventory:
         cells, pixels = math.prod(self.shapes.control_shape), math.prod(self.shapes.output_shape)
-        frozen = {"controls": self.config.freeze_controls, "layout": not self.config.train_layout}
-        trained = [value for name, value in params["network"].items() if not frozen.get(name)]
-        return Inventory(count_values(trained), {"cell": cells, "camera pixel": pixels})
+        left_out = ("controls",) if self.config.train_layout else ("controls", "layout")
+        digital = count_values([value for name, value in params["network"].items() if name not in left_out])
+        live = self.config.layers * self.colours * int(np.sum(~self.task.dead))
+        return Inventory(0 if self.config.freeze_controls else live, digital, {"cell": cells, "camera pixel": pixels})
+
+    def untrained(self, data: Dataset) -> PyTree:
+        return self.with_statistics(self.initial_params(data), self.nominal, data.train.inputs[:STATISTICS_IMAGES])
+
+    def measure(self, scores: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+        return self.task.measure(scores, targets)
 
     def with_statistics(self, network: PyTree, device: Device, images: np.ndarray) -> PyTree:
         """A run's parameters: the network's, and the relays' statistics as `device` gives them on these images."""
@@ -243,7 +244,7 @@ class LightFieldRecipe(BenchRecipe[LightFieldConfig]):
         return params, metrics | on_hardware
 
     def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:
-        measured = {f"test_{name}": value for name, value in self.task.measure(scores, test.targets).items()}
+        measured = super().evaluate(params, test, scores)
         if self.hardware is not None:
             return measured | {"test_captures": test.size * self.config.layers}
         return measured | self.light_budget(params, test.inputs, self.config.photons)

@@ -1,5 +1,6 @@
 """A light-field network with its task: what it is trained on, and how it is judged."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,9 +27,10 @@ class LightFieldTask:
     module: LightFieldNetwork
     logit_scale: float
     dead: np.ndarray
-    class_weights: np.ndarray | None = None
-    freeze_controls: bool = False
-    train_layout: bool = True
+    class_weights: np.ndarray | None
+    freeze_controls: bool
+    train_layout: bool
+    measure_classes: Callable[[np.ndarray, np.ndarray], dict[str, float]]
 
     def _apply(self, params: PyTree, statistics: PyTree, method: str, *arguments: Any, **options: Any) -> Any:
         variables = {"params": params} | ({"batch_stats": statistics} if statistics else {})
@@ -79,21 +81,13 @@ class LightFieldTask:
         if not self.module.classes:
             error, accuracy = depth_measures(outputs, targets)
             return jnp.log(error + 1e-6), accuracy
-        loss, accuracy = cross_entropy(self.logit_scale * outputs, targets)
-        if self.class_weights is not None:
-            losses = optax.softmax_cross_entropy_with_integer_labels(self.logit_scale * outputs, targets)
-            loss = jnp.mean(jnp.asarray(self.class_weights)[targets] * losses)
-        return loss, accuracy
+        return cross_entropy(self.logit_scale * outputs, targets, self.class_weights)
 
     def measure(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         if not self.module.classes:
             error, accuracy = depth_measures(outputs, targets)
             return {"accuracy": float(accuracy), "depth_error": float(error)}
-        right = outputs.argmax(axis=1) == targets
-        if self.class_weights is None:
-            return {"accuracy": float(right.mean())}
-        balanced = np.mean([right[targets == c].mean() for c in np.unique(targets)])
-        return {"accuracy": float(right.mean()), "balanced_accuracy": float(balanced)}
+        return self.measure_classes(outputs, targets)
 
 
 def depth_measures(estimate: Any, depth: Any) -> tuple[Array, Array]:

@@ -1,13 +1,15 @@
 """The settings and presets of a metasurface classifier."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from optisim.errors import OptisimError
 from optisim.experiments.bench import BenchConfig
 from optisim.experiments.light_budget import LightBudget
+from optisim.experiments.recipe import Need
 from optisim.physics import diffraction
-from optisim.settings import setting
+from optisim.settings import imperfection, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +19,9 @@ class MetasurfaceConfig(LightBudget, BenchConfig):
     system = "metasurface"
     outline = ("apertures", "pitch_um", "wavelength_um", "source_distance_um", "detector_distance_um", "detection")
 
-    apertures: int = setting(12544, "apertures on each surface; fastest as (m × the image's side)²", at_least=1)
+    apertures: int = setting(
+        12544, "apertures on each surface; fastest as (m × the image's side)²", at_least=1, at_most=10**12
+    )
     pitch_um: float = setting(10.0, "distance between apertures", above=0)
     wavelength_um: float = setting(10.0, "wavelength of the light", above=0)
     source_distance_um: float = setting(100.0, "from the image to the surface (H_in)", above=0)
@@ -36,25 +40,29 @@ class MetasurfaceConfig(LightBudget, BenchConfig):
     train_detectors: bool = setting(False, "let the detectors move in their plane")
     aperture_width: float = setting(0.5, "side of an aperture, as a share of the pitch", above=0, at_most=0.95)
     index: float = setting(3.42, "refractive index of the dielectric in air; silicon's at 10 µm", above=1)
-    dispersion_per_um: float = setting(0.0, "change of that index with wavelength")
-    bandwidth: float = setting(0.0, "width of a flat spectrum, as a share of the wavelength", at_least=0, at_most=1)
-    wavelengths: int = setting(0, "samples of that spectrum; 0 takes one for every 0.4%", at_least=0)
-    coherence_length_um: float = setting(0.0, "makes the source partly coherent over this distance", at_least=0)
+    dispersion_per_um: float = imperfection(0.0, "change of that index with wavelength")
+    bandwidth: float = imperfection(
+        0.0, "width of a flat spectrum, as a share of the wavelength", at_least=0, at_most=1
+    )
+    wavelengths: int = imperfection(
+        0, "samples of that spectrum; 0 takes one for every 0.4%", at_least=0, at_most=10_000
+    )
+    coherence_length_um: float = imperfection(0.0, "makes the source partly coherent over this distance", at_least=0)
     brightness_weight: float = setting(
         0.0, "trades accuracy for light: weight of −log(detected light) in the loss", at_least=0
     )
 
-    phase_levels: int = setting(0, "imperfection: thickness levels; 0 is continuous", at_least=0)
-    thickness_error_rad: float = setting(
+    phase_levels: int = imperfection(0, "imperfection: thickness levels; 0 is continuous", at_least=0, at_most=2**24)
+    thickness_error_rad: float = imperfection(
         0.0, "imperfection: random thickness error, as the phase that it adds", at_least=0
     )
-    wavelength_error: float = setting(
+    wavelength_error: float = imperfection(
         0.0, "imperfection: the light's wavelength is off by this share", above=-0.5, at_most=1
     )
-    misalignment_um: float = setting(
+    misalignment_um: float = imperfection(
         0.0, "imperfection: the surface is this far off the axis, in a random direction", at_least=0
     )
-    detector_size_um: float = setting(0.0, "imperfection: side of a detector; 0 is a point", at_least=0)
+    detector_size_um: float = imperfection(0.0, "imperfection: side of a detector; 0 is a point", at_least=0)
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "quick": {
@@ -96,17 +104,19 @@ class MetasurfaceConfig(LightBudget, BenchConfig):
         },
     }
 
-    def check_effects(self) -> None:
-        super().check_effects()
-        if self.layers == 1:
-            self.refuse_unused("layer_spacing_um", unless="there are several layers")
-        if not self.bandwidth:
-            self.refuse_unused("wavelengths", unless="there is a bandwidth")
-        if self.hardware:
-            names = "layers train_apertures train_detectors bandwidth coherence coherence_length_um"
-            self.refuse_unused(
-                *names.split(), "brightness_weight", "shift_pixels", unless="the simulator is used alone"
-            )
+    def needs(self) -> Iterator[Need]:
+        yield from super().needs()
+        yield "layer_spacing_um", self.layers > 1, "there are several layers"
+        yield "wavelengths", self.bandwidth, "there is a bandwidth"
+        yield "bandwidth", self.wavelengths != 1, "it is sampled at two or more wavelengths"
+        yield "dispersion_per_um", self.bandwidth or self.wavelength_error, "there is a bandwidth or a wavelength_error"
+        yield (
+            "phase_levels thickness_error_rad dispersion_per_um learning_rate schedule",
+            self.coherence != "fully-incoherent",
+            "the phases matter, which in fully incoherent light they do not",
+        )
+        optics = "layers train_apertures train_detectors bandwidth coherence coherence_length_um"
+        yield f"{optics} brightness_weight shift_pixels", not self.hardware, "the simulator is used alone"
 
     def check(self) -> None:
         super().check()

@@ -118,7 +118,9 @@ class MetasurfaceRecipe(OneLayerRecipe[MetasurfaceConfig]):
     def simulated_loss(self, params: PyTree, tables: PyTree, batch: Split, step: Step) -> tuple[Array, Array]:
         (plans, logit_scale), key = tables, jax.random.fold_in(step.key, 1)
         light = self.light(params, plans, random_shift(step, batch.inputs, self.config.shift_pixels), key, self.errors)
-        loss, accuracy = cross_entropy(logit_scale * self._read(light, key, self.errors), batch.targets)
+        loss, accuracy = cross_entropy(
+            logit_scale * self._read(light, key, self.errors), batch.targets, self.class_weights
+        )
         if self.config.brightness_weight:
             loss -= self.config.brightness_weight * jnp.log(light.mean() + 1e-37)
         return loss, accuracy
@@ -136,6 +138,9 @@ class MetasurfaceRecipe(OneLayerRecipe[MetasurfaceConfig]):
             return self.layer.init(key, plan, points_per_detector=self.layout.samples**2, method="field")["params"]
 
         return self.program("initial", initial)(jax.random.key(self.config.seed), self.tables)
+
+    def untrained(self, data: Dataset) -> PyTree:
+        return self.initial_params()
 
     def first_problem(self, data: Dataset) -> Problem:
         validate, tables = partial(self.validate, split=data.validation), (self.tables, jnp.asarray(self.logit_scale))
@@ -175,7 +180,7 @@ class MetasurfaceRecipe(OneLayerRecipe[MetasurfaceConfig]):
 
     def inventory(self, params: PyTree) -> Inventory:
         return Inventory(
-            count_values(params), {"aperture": params["phase_rad"].size, "detector": self.shapes.output_shape[0]}
+            count_values(params), 0, {"aperture": params["phase_rad"].size, "detector": self.shapes.output_shape[0]}
         )
 
     def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:

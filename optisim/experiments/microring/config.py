@@ -1,5 +1,6 @@
 """The settings and presets of a CNN on ring banks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -7,8 +8,10 @@ from optisim.errors import OptisimError
 from optisim.experiments.bench import BenchConfig
 from optisim.experiments.light_budget import LightBudget
 from optisim.experiments.power import PowerTable
+from optisim.experiments.recipe import Need
 from optisim.layers.ring_chip import RingChip
-from optisim.settings import setting
+from optisim.learning.loop import MAX_EPOCHS
+from optisim.settings import imperfection, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,14 +22,19 @@ class MicroringConfig(PowerTable, RingChip, LightBudget, BenchConfig):
     outline = ("kernels", "keep_kernels", "kernel_size", "rings", "radius_um", "coupling", "channel_spacing")
 
     kernels: tuple[int, ...] = setting((64,), "kernels in each convolution layer before pruning", at_least=1)
-    kernel_size: int = setting(3, "side of a kernel", at_least=1)
+    kernel_size: int = setting(3, "side of a kernel", at_least=1, at_most=31)
     keep_kernels: int = setting(4, "kernels left in all after pruning; 0 prunes none", at_least=0)
     prune_step: int = setting(10, "kernels removed at a time", at_least=1)
-    fine_tune_epochs: int = setting(2, "epochs after each pruning step; the last gets six times `epochs`", at_least=1)
-    bank_epochs: int = setting(1, "closing epochs through the banks; 0 deploys the digital network", at_least=0)
+    fine_tune_epochs: int = setting(
+        2, "epochs after each pruning step; the last gets six times `epochs`", at_least=1, at_most=MAX_EPOCHS
+    )
+    bank_epochs: int = setting(
+        1, "closing epochs through the banks; 0 deploys the digital network", at_least=0, at_most=MAX_EPOCHS
+    )
+    freeze_controls: bool = setting(False, "keep the random starting kernels, to see what the electronics alone do")
     shift_pixels: float = setting(0.0, "augment by moving training images up to this far", at_least=0)
-    temperature_k: float = setting(0.0, "imperfection: standard deviation of the chip's temperature", at_least=0)
-    unseen_scatter_um: float = setting(
+    temperature_k: float = imperfection(0.0, "imperfection: standard deviation of the chip's temperature", at_least=0)
+    unseen_scatter_um: float = imperfection(
         0.0, "imperfection: scatter of the resonances that calibration missed", at_least=0
     )
 
@@ -36,16 +44,19 @@ class MicroringConfig(PowerTable, RingChip, LightBudget, BenchConfig):
         "paper": {"epochs": 3, "batch_size": 100, "learning_rate": 0.006, "shift_pixels": 0.7},
     }
 
-    def check_effects(self) -> None:
-        super().check_effects()
-        if self.hardware:
-            self.refuse_unused(
-                "bank_epochs", "drift_k", "scatter_um", "chip_seed", unless="the simulator is used alone"
-            )
-        if not self.keep_kernels:
-            self.refuse_unused("prune_step", unless="kernels are pruned")
-        if not self.keep_kernels or sum(self.kernels) - self.keep_kernels <= self.prune_step:
-            self.refuse_unused("fine_tune_epochs", unless="pruning takes several steps")
+    def needs(self) -> Iterator[Need]:
+        yield from super().needs()
+        calibration = "drift_k drift_um_per_k scatter_um chip_seed tuning_bits"
+        yield f"bank_epochs freeze_controls {calibration}", not self.hardware, "the simulator is used alone"
+        yield "chip_seed", self.scatter_um, "there is scatter_um"
+        yield "bus_um channel_spacing heater_crosstalk", self.rings > 1 or self.hardware, "a bank has several rings"
+        pruned = sum(self.kernels) - self.keep_kernels if self.keep_kernels else 0
+        yield "prune_step", pruned > 1, "several kernels are pruned"
+        yield "fine_tune_epochs", pruned > self.prune_step, "pruning takes several steps"
+
+    @classmethod
+    def after_training(cls) -> list[str]:
+        return [*super().after_training(), "tuning_bits", "weight_bits", "drift_k", "scatter_um", "chip_seed"]
 
     def check(self) -> None:
         super().check()

@@ -30,7 +30,7 @@ from optisim.layers.device import Device
 from optisim.layers.microring import layer_number
 from optisim.layers.ring_chip import Programmed, RingChip
 from optisim.layers.ring_detectors import detected_convolution, passed_share
-from optisim.learning.loop import Problem, Step, Training
+from optisim.learning.loop import MAX_EPOCHS, Problem, Step, Training
 from optisim.learning.objectives import cross_entropy, in_batches, random_shift
 from optisim.learning.pruning import kernel_counts, network_for, prune, taylor_importance
 from optisim.learning.surrogates.rings import RingSurrogate
@@ -44,7 +44,7 @@ WEIGHT_DECAY = 0.03
 
 class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
     config_type = MicroringConfig
-    also_on_hardware = ("tuning_bits",)
+    also_on_hardware = ("tuning_bits",)  # which is never off, and is refused there if it was chosen
     images_at_once = 500
 
     def __init__(self, config: MicroringConfig, spec: DataSpec) -> None:
@@ -57,6 +57,7 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
             16 * maps * (max(config.batch_size, 500) + len(spec.class_names)), "this network", "use fewer kernels"
         )
         self.chip, kernels = config.part(RingChip), config.keep_kernels or config.kernels[0]
+        self.differs_as_made = bool(config.scatter_um)
         self.kernel_shape = (config.kernel_size, config.kernel_size, 1, kernels)
         banks = kernels * self.chip.banks_for(config.kernel_size**2)
         self.shapes = Shapes((height, width), (banks, config.rings), (height, width, kernels))
@@ -69,12 +70,17 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
             "photons": PHOTONS,
         }
 
-    def perturbed(self, params: PyTree, tables: None, images: Array, key: PRNGKeyArray, errors: Errors) -> Array:
-        realised, banks = self.on_chip(params, key, errors)
+    def fabricated(self, params: PyTree, tables: None, images: Array, key: PRNGKeyArray, errors: Errors) -> Array:
+        return self.perturbed(params, tables, images, key, errors, jax.random.randint(key, (), 1, 2**30))
+
+    def perturbed(
+        self, params: PyTree, tables: None, images: Array, key: PRNGKeyArray, errors: Errors, chip_number: Any = 0
+    ) -> Array:
+        realised, banks = self.on_chip(params, key, errors, chip_number)
         if not is_on(errors["photons"]):
             return _logits(realised, images)
         products = []
-        for i, (name, passed) in enumerate(self._passed(banks).items()):
+        for i, (name, passed) in enumerate(self._passed(banks, chip_number).items()):
             measure = partial(
                 self.config.measured, jax.random.fold_in(salted(key, images), i), photons=errors["photons"]
             )
@@ -83,9 +89,9 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
         with jax.default_matmul_precision("highest"):
             return network_for(params).clone(fused=False).apply({"params": realised}, images, products=products)  # type: ignore[return-value]
 
-    def _passed(self, banks: dict[str, Programmed]) -> dict[str, Array]:
+    def _passed(self, banks: dict[str, Programmed], chip_number: Any = 0) -> dict[str, Array]:
         names = (f"Conv_{i}" for i in range(len(banks)))
-        return {name: passed_share(self.chip, banks[name], layer_number((name,))) for name in names}
+        return {name: passed_share(self.chip, banks[name], layer_number((name,)) ^ chip_number) for name in names}
 
     def throughput(self, params: PyTree, images: np.ndarray) -> float:
         """From the modulators on, with lossless splitters: the harmonic mean over layers of the channels' mean."""
@@ -95,10 +101,14 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
         return self.config.budget_metrics(throughput, self.chip.channel_um.mean(), photons, len(self.config.kernels))
 
     def inventory(self, params: PyTree) -> Inventory:
+        kernels = count_values([layer["kernel"] for name, layer in params.items() if name.startswith("Conv")])
         # On hardware the banks' controls stand for the kernel, which is no longer trained.
-        unused = params["Conv_0"]["kernel"].size if "banks" in params else 0
-        power = self.power_metrics(params)
-        return Inventory(count_values(params) - unused, power["devices"], power)
+        controls = params["banks"]["controls"].size if "banks" in params else 0
+        optical, power = controls or kernels * (not self.config.freeze_controls), self.power_metrics(params)
+        return Inventory(optical, count_values(params) - kernels - controls, power["devices"], power)
+
+    def untrained(self, data: Dataset) -> PyTree:
+        return self.first_problem(data).params
 
     def _unseen_rad(self, key: PRNGKeyArray, errors: Errors, layer: int, kernel: Array) -> Array:
         """One temperature for the whole chip, and scatter for each ring."""
@@ -107,9 +117,12 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
         return jnp.asarray(self.chip.shift_rad(warmer + errors["unseen_scatter_um"] * scatter))
 
     def on_chip(
-        self, params: PyTree, key: PRNGKeyArray | None = None, errors: Errors | None = None
+        self, params: PyTree, key: PRNGKeyArray | None = None, errors: Errors | None = None, chip_number: Any = 0
     ) -> tuple[PyTree, dict[str, Programmed]]:
-        """The parameters with each convolution's kernel as the banks give it. No input to them is negative."""
+        """The parameters with each convolution's kernel as the banks give it. No input to them is negative.
+
+        Chip 0 is the one that `chip_seed` draws. Each other has its own scatter, and is calibrated for it.
+        """
         realised, banks = dict(params), {}
         for name in (name for name in params if name.startswith("Conv")):
             kernel, layer = jnp.asarray(params[name]["kernel"]), layer_number((name,))
@@ -118,7 +131,7 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
                 if key is None or errors is None
                 else (self._unseen_rad(key, errors, layer, kernel), errors["tuning_bits"])
             )
-            kernel, banks[name] = self.chip.realise(kernel, layer, *faults)
+            kernel, banks[name] = self.chip.realise(kernel, layer ^ chip_number, *faults)
             realised[name] = params[name] | {"kernel": kernel}
         return realised, banks
 
@@ -164,14 +177,17 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
         def loss(params: PyTree, tables: None, batch: Split, step: Step) -> tuple[Array, Array]:
             images = random_shift(step, batch.inputs, 0 if on_chip else self.config.shift_pixels)
             logits = self.perturbed(params, None, images, step.key, self.errors) if on_chip else _logits(params, images)
-            return cross_entropy(logits, batch.targets)
+            return cross_entropy(logits, batch.targets, self.class_weights)
 
         def validate(params: PyTree) -> dict[str, float]:
             scores = (self.simulated_scores if on_chip else self.digital_scores)(params, data.validation.inputs)
-            return {"accuracy": accuracy(scores, data.validation.targets)}
+            return self.measure(scores, data.validation.targets)
 
         training = self.config.part(Training).replace(**changes)
         optimiser = optax.adamw(training.learning_rate, weight_decay=WEIGHT_DECAY)
+        if self.config.freeze_controls:
+            kernels = jax.tree.map(lambda array: array.ndim == 4, params)
+            optimiser = optax.chain(optimiser, optax.masked(optax.set_to_zero(), kernels))
         return Problem(loss, params, data.train, training, validate, optimiser=optimiser, stage=stage)
 
     def first_problem(self, data: Dataset) -> Problem:
@@ -194,7 +210,7 @@ class MicroringRecipe(OneLayerRecipe[MicroringConfig]):
             changes: dict[str, Any] = {"epochs": config.fine_tune_epochs, "seed": (config.seed + count) % 2**31}
             if count == config.keep_kernels:
                 # The last few kernels must change a lot to do the work of all, and they are cheap to train.
-                changes |= {"epochs": 6 * config.epochs, "learning_rate": 3 * config.learning_rate}
+                changes |= {"epochs": min(6 * config.epochs, MAX_EPOCHS), "learning_rate": 3 * config.learning_rate}
             params = self._problem(pruned, data, f"{count}-kernels", False, **changes).solve(checkpoints)
             yield pruned, params
 

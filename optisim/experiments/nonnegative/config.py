@@ -1,13 +1,16 @@
 """The settings and presets of a non-negative network."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from optisim.errors import OptisimError
 from optisim.experiments.light_budget import LightBudget
 from optisim.experiments.power import PowerTable
+from optisim.experiments.recipe import Need
 from optisim.layers.signed import Activation, Architecture
-from optisim.settings import setting
+from optisim.learning.loop import MAX_EPOCHS
+from optisim.settings import imperfection, setting
 
 Optics = Literal["ideal", "attenuators", "drop-rings", "balanced-rings"]
 
@@ -25,17 +28,17 @@ class NonNegativeConfig(PowerTable, LightBudget):
         (), "width of each hidden layer; by default 256, 16 48 or 128 by architecture", at_least=1
     )
     from_scratch: bool = setting(False, "convert before any training, and spend the epochs without signs")
-    fine_tune_epochs: int = setting(2, "epochs without signs after conversion", at_least=0)
+    fine_tune_epochs: int = setting(2, "epochs without signs after conversion", at_least=0, at_most=MAX_EPOCHS)
     update: Literal["multiplicative", "clipped"] = setting("multiplicative", "how training without signs steps")
     outer_rate: float = setting(
         0.003, "η_out of the multiplicative update, or the rate of clipped SGD", above=0, below=1
     )
     inner_rate: float = setting(300.0, "η_in of the multiplicative update", above=0)
     rebalance: bool = setting(True, "let each bias follow its inverted weights; without it the update is the paper's")
-    optics: Optics = setting("ideal", "what the network is tested on; balanced-rings is the signed version")
-    extinction_db: float = setting(20.0, "attenuators: how dark they can go", above=0)
-    attenuator_bits: int = setting(8, "attenuators: their resolution", at_least=1, at_most=24)
-    detector_noise: float = setting(
+    optics: Optics = imperfection("ideal", "what the network is tested on; balanced-rings is the signed version")
+    extinction_db: float = imperfection(20.0, "attenuators: how dark they can go", above=0)
+    attenuator_bits: int = imperfection(8, "attenuators: their resolution", at_least=1, at_most=24)
+    detector_noise: float = imperfection(
         0.0, "standard deviation of each reading, as a share of its layer's full scale", at_least=0
     )
     wavelength_um: float = setting(1.55, "the light's wavelength, for the energy of its photons", above=0)
@@ -53,16 +56,13 @@ class NonNegativeConfig(PowerTable, LightBudget):
         if self.photons and self.optics == "balanced-rings":
             raise OptisimError("photons are counted on two-rail optics only: use detector_noise with balanced-rings")
 
-    def check_effects(self) -> None:
-        super().check_effects()
-        if self.optics != "attenuators":
-            self.refuse_unused("extinction_db", "attenuator_bits", unless="optics is attenuators")
-        if self.update != "multiplicative":
-            self.refuse_unused("inner_rate", unless="update is multiplicative")
-        if self.from_scratch:
-            self.refuse_unused("fine_tune_epochs", "learning_rate", unless="a signed network is trained first")
-        elif not self.fine_tune_epochs:
-            self.refuse_unused("update", "outer_rate", "inner_rate", "rebalance", unless="there are fine_tune_epochs")
+    def needs(self) -> Iterator[Need]:
+        yield from super().needs()
+        yield "extinction_db attenuator_bits", self.optics == "attenuators", "optics is attenuators"
+        yield "inner_rate", self.update == "multiplicative", "update is multiplicative"
+        yield "fine_tune_epochs learning_rate", not self.from_scratch, "a signed network is trained first"
+        without_signs = self.from_scratch or self.fine_tune_epochs
+        yield "update outer_rate inner_rate rebalance", without_signs, "there are fine_tune_epochs"
 
     @property
     def widths(self) -> tuple[int, ...]:

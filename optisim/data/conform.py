@@ -1,0 +1,188 @@
+"""The one path from what a reader found to intensities: decode, choose the size and scale once, and convert."""
+
+import hashlib
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optisim.console import say
+from optisim.data.dataset import Dataset, DataSpec, Split, split_parts
+from optisim.data.images import PIECE, checked_images, fit_images
+from optisim.data.labels import class_indices, class_names, label_texts
+from optisim.data.raw import RawData, Stack
+from optisim.data.scale import Levels, common_background, later_scale, training_scales, usual_scale
+from optisim.errors import OptisimError, require_memory
+
+# Decoded pictures are kept up to this many bytes. The rest are decoded again once the scale is known.
+KEPT_BYTES = 2**29
+FORMAT_1_SCALES = {"8-bit": 255.0, "16-bit": 65535.0}
+FORMAT_1_PIECE = 2**27
+
+
+class Decoded(NamedTuple):
+    stack: Stack
+    shape: tuple[int, ...]
+    levels: Levels
+
+    @property
+    def targets(self) -> np.ndarray:
+        targets = self.stack.targets
+        return targets if targets.ndim else np.full(self.shape[0], targets)
+
+
+def to_dataset(
+    raw: RawData, *, validation_fraction: float, colour: bool, image_side: int, full_scale: float, depth: bool
+) -> Dataset:
+    parts, fingerprint = _decoded_parts(raw, (image_side, image_side) if image_side else None)
+    everything = [stack for stacks in parts.values() for stack in stacks]
+    size = (image_side, image_side) if image_side else _common_size(raw.source, everything)
+    in_colour = colour and (depth or any(stack.shape[3] > 1 for stack in everything))
+    levels = {name: [stack.levels for stack in stacks] for name, stacks in parts.items()}
+    scales = {stack.levels.number_type: full_scale for stack in everything}
+    spec = DataSpec(
+        (*size, 3 if in_colour else 1),
+        () if depth else class_names(_labels(raw, parts["train"]), raw.source),
+        scales if full_scale else training_scales(levels, raw.source),
+        scale_is_set=bool(full_scale),
+    )
+    splits = {name: _split(raw, stacks, spec, spec.full_scales) for name, stacks in _two_parts(parts).items()}
+    train, validation, test, seen = split_parts(splits["train"], splits.get("test"), validation_fraction)
+    counts = () if depth else tuple(np.bincount(train.targets, minlength=len(spec.class_names)).tolist())
+    spec = replace(spec, background=common_background(train.inputs), class_counts=counts)
+    return Dataset(train, validation, test, spec, fingerprint, seen)
+
+
+def to_dataset_like(raw: RawData, spec: DataSpec, validation_fraction: float) -> Dataset:
+    """A run's own data, read again as it was for training."""
+    parts, fingerprint = _decoded_parts(raw, spec.image_shape[:2])
+    parts, types = _two_parts(parts), _by_type(stack for stacks in parts.values() for stack in stacks)
+    scales = {kind: spec.full_scales.get(kind) or later_scale(types[kind], spec.full_scales) for kind in types}
+    splits = {name: _split(raw, stacks, spec, scales) for name, stacks in parts.items()}
+    if spec.format_1 and (parts["train"][0].stack.picture or not spec.class_names):
+        # Format 1 took the fingerprint of pictures and depth maps after converting them.
+        converted = ((splits[name].inputs, _targets(parts[name])) for name in sorted(parts))
+        fingerprint = _digest(array for pair in converted for array in pair).hexdigest()
+    train, validation, test, seen = split_parts(splits["train"], splits.get("test"), validation_fraction)
+    return Dataset(train, validation, test, spec, fingerprint, seen)
+
+
+def to_test_split(raw: RawData, spec: DataSpec) -> Split:
+    """The test part, or else all the images, as a trained device sees them."""
+    parts = _two_parts(raw.parts)
+    stacks = decoded(parts.get("test") or parts["train"], raw.source, spec.image_shape[:2])
+    return _split(raw, stacks, spec, _later_scales(stacks, spec))
+
+
+def to_inputs(stack: Stack, spec: DataSpec) -> np.ndarray:
+    """Images without labels, as a trained device sees them."""
+    stacks = decoded([stack], stack.name, spec.image_shape[:2])
+    return _intensities(stacks, spec, _later_scales(stacks, spec))
+
+
+def decoded(stacks: Sequence[Stack], source: str, size: tuple[int, ...] | None, digest: Any = None) -> list[Decoded]:
+    found, kept = [], 0
+    for stack in stacks:
+        saved = stack.load()
+        images = checked_images(saved, stack.name)
+        if stack.targets.ndim and len(stack.targets) != len(images):
+            raise OptisimError(f"{stack.name} has {len(images)} images but {len(stack.targets)} targets")
+        if digest:
+            _digest([saved], digest)
+        kept += images.nbytes * stack.picture
+        load = partial(np.asarray, images) if kept <= KEPT_BYTES else partial(_decoded_again, stack)
+        found.append(Decoded(stack._replace(load=load), images.shape, Levels.of(stack.name, images)))
+        if len(found) == min(16, len(stacks)):  # refuse before the rest is decoded
+            typical = np.median([one.shape[0] * math.prod(size or one.shape[1:3]) for one in found])
+            _require_room(len(stacks) * float(typical), source)
+    return found
+
+
+def _decoded_again(stack: Stack) -> np.ndarray:
+    return checked_images(stack.load(), stack.name)
+
+
+def _decoded_parts(raw: RawData, size: tuple[int, ...] | None) -> tuple[dict[str, list[Decoded]], str]:
+    """The parts, and a hash of their images and labels that does not depend on where they are."""
+    if "train" not in raw.parts:
+        raise OptisimError(f"{raw.source} has {' and '.join(raw.parts)} images but no training images")
+    digest, parts = hashlib.sha256(), dict[str, list[Decoded]]()
+    for names in (("test",), ("train", "validation")):
+        found = {name: decoded(raw.parts[name], raw.source, size, digest) for name in names if name in raw.parts}
+        if stacks := [stack for stacks in found.values() for stack in stacks]:
+            one_shape = len({stack.stack.targets.shape[1:] for stack in stacks}) == 1
+            _digest([_targets(stacks)] if one_shape else (stack.targets for stack in stacks), digest)
+        parts = found | parts
+    return parts, digest.hexdigest()
+
+
+def _digest(arrays: Iterable[np.ndarray], digest: Any = None) -> Any:
+    digest = digest or hashlib.sha256()
+    for array in arrays:
+        array = array.astype(str) if array.dtype.hasobject else array
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest
+
+
+def _two_parts(parts: Mapping[str, list]) -> dict[str, list]:
+    """Validation is drawn from the training images, so a source's own validation images join them."""
+    joined = {"train": [*parts.get("train", ()), *parts.get("validation", ())], "test": parts.get("test", [])}
+    return {name: stacks for name, stacks in joined.items() if stacks}
+
+
+def _common_size(source: str, stacks: Sequence[Decoded]) -> tuple[int, int]:
+    sizes = Counter((stack.shape[1], stack.shape[2]) for stack in stacks)
+    (size, count), *others = sizes.most_common()
+    if others and not stacks[0].stack.picture:
+        named = " and ".join("{}×{}".format(*size) for size in sizes)
+        raise OptisimError(f"{source}: training and test images differ in size ({named}); set image_side")
+    if others:
+        say(f"{len(stacks) - count:,} pictures of other sizes are resized to the commonest, {size[0]}×{size[1]}")
+    return size
+
+
+def _by_type(stacks: Iterable[Decoded]) -> dict[str, list[Levels]]:
+    types = defaultdict(list)
+    for stack in stacks:
+        types[stack.levels.number_type].append(stack.levels)
+    return types
+
+
+def _later_scales(stacks: Sequence[Decoded], spec: DataSpec) -> dict[str, float]:
+    return {kind: later_scale(levels, spec.full_scales, spec.scale_is_set) for kind, levels in _by_type(stacks).items()}
+
+
+def _require_room(values: float, source: str) -> None:
+    require_memory(16 * values, f"the data set {source}", "set a smaller image_side")
+
+
+def _intensities(stacks: Sequence[Decoded], spec: DataSpec, scales: Mapping[str, float]) -> np.ndarray:
+    def fitted(stack: Stack, levels: Levels) -> np.ndarray:
+        scale, piece = scales[levels.number_type], PIECE
+        if spec.format_1 and stack.picture:
+            scale = FORMAT_1_SCALES.get(levels.number_type) or max(1.0, usual_scale(float(levels.peak.max())))
+            piece = FORMAT_1_PIECE  # whole, so that sums round as they did when the fingerprint was taken
+        return fit_images(stack.load(), spec.image_shape, scale, piece)
+
+    found = [fitted(stack, levels) for stack, _, levels in stacks]
+    return found[0] if len(found) == 1 else np.concatenate(found)
+
+
+def _targets(stacks: Sequence[Decoded]) -> np.ndarray:
+    return np.concatenate([stack.targets for stack in stacks])
+
+
+def _labels(raw: RawData, stacks: Sequence[Decoded]) -> np.ndarray:
+    return np.concatenate([label_texts(stack.targets, raw.class_names, stack.stack.name) for stack in stacks])
+
+
+def _split(raw: RawData, stacks: Sequence[Decoded], spec: DataSpec, scales: Mapping[str, float]) -> Split:
+    _require_room(sum(stack.shape[0] for stack in stacks) * float(math.prod(spec.image_shape)), raw.source)
+    targets = (
+        class_indices(_labels(raw, stacks), spec.class_names, raw.source) if spec.class_names else _targets(stacks)
+    )
+    return Split(_intensities(stacks, spec, scales), targets)

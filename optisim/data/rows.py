@@ -1,0 +1,98 @@
+"""A table with an image on each row, or with a column of labels, as named arrays."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from optisim.data.names import ROLES, listed, part_named, words
+from optisim.data.tables import Table, read_table
+from optisim.errors import OptisimError
+
+INDEX_WORDS = {"id", "index", "unnamed", "row", "imageid"}
+
+
+def table_arrays(path: Path) -> dict[str, np.ndarray]:
+    """`images` and `labels`, by part if a column names the parts. The rest is named, for the caller to report."""
+    table = read_table(path)
+    if not table.names and len(table.lines) > 1 and _is_header(table.first_row()):
+        table = table.with_header()
+    others = {f"lines {listed(list(map(str, table.skipped)), 4)}": np.array([])} if table.skipped else {}
+    columns, parts = list(range(table.values.shape[1])), np.full(len(table.lines), "")
+    label = _named_label(table)
+    for column in list(columns):
+        name = table.names[column] if table.names else ""
+        all_text = len(table.words.get(column, ())) == len(table.lines)
+        index = bool(table.names) and (not name or bool(INDEX_WORDS & set(words(name)[:1] + words(name)[-1:])))
+        if column == label or len(columns) == 1:
+            continue
+        if all_text and all(named := [part_named(cell) for cell in table.texts(column)]):
+            parts = np.array(named)
+        elif (
+            (index and not name[-1:].isdigit())
+            or name.lower().startswith("unnamed")
+            or (all_text and label is not None)
+        ):
+            others[f"column {column + 1}"] = np.array([])
+        else:
+            continue
+        columns.remove(column)
+
+    label = _guessed_label(table, columns) if label is None else label
+    found = {} if label is None else {"labels": _labels(table, label)}
+    if pixels := [column for column in columns if column != label]:
+        found["images"] = table.numbers(pixels)
+    split = {f"{part} {role}".strip(): a[parts == part] for part in np.unique(parts) for role, a in found.items()}
+    return split | others
+
+
+def _is_label(name: str) -> bool:
+    return bool(set(words(name)) & set(ROLES["labels"])) and not any(map(str.isdigit, name))
+
+
+def _is_header(cells: list[str]) -> bool:
+    """pandas numbers its columns from 0 unless they have names, which makes a header look like data."""
+    numbers = [cell for cell in cells if cell.isdecimal()]
+    counts_up = len(numbers) > 3 and numbers in ([str(i + first) for i in range(len(numbers))] for first in (0, 1))
+    return counts_up or any(cell.lower() in ROLES["labels"] and len(cell) > 1 for cell in cells)
+
+
+def _named_label(table: Table) -> int | None:
+    named = [column for column, name in enumerate(table.names) if _is_label(name)]
+    named = [column for column in named if len(words(table.names[column])) == 1] or named
+    if len(named) > 1:
+        raise OptisimError(f"{table.path} has several label columns ({listed([table.names[i] for i in named])})")
+    return named[0] if named else None
+
+
+def _guessed_label(table: Table, columns: list[int]) -> int | None:
+    """The first or the last column, if the rest make square images and only one of the two can be labels."""
+
+    def is_square(count: int) -> bool:
+        return math.isqrt(count) ** 2 == count
+
+    def could_be_labels(column: int) -> bool:
+        values = table.values[:, column]
+        return bool((values == np.rint(values)).all() and np.ptp(values) > 0)
+
+    ends = list(dict.fromkeys((columns[0], columns[-1])))
+    if len(columns) == 1:
+        return columns[0]
+    if text := [column for column in ends if len(table.words.get(column, ())) > len(table.lines) / 2]:
+        return text[0]
+    if not is_square(len(columns) - 1):
+        return None
+    if len(candidates := list(filter(could_be_labels, ends))) != 1:
+        raise OptisimError(
+            f"{table.path}: cannot tell whether the first column or the last holds the labels: "
+            "add a header row that calls it 'label'"
+        )
+    return candidates[0]
+
+
+def _labels(table: Table, column: int) -> np.ndarray:
+    if not table.words.get(column):
+        return table.values[:, column]
+    for line in (line for line, cell in table.words[column].items() if not cell):
+        raise OptisimError(f"{table.path}, line {line}: the label is empty")
+    return np.array(table.texts(column))

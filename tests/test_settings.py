@@ -1,0 +1,183 @@
+"""Every setting of every system changes the run, or is refused."""
+
+import dataclasses
+import hashlib
+import itertools
+import re
+import shutil
+from typing import Literal, get_args, get_origin
+
+import jax
+import numpy as np
+import pytest
+
+import optisim
+from optisim import OptisimError
+from optisim.experiments import RECIPES
+from optisim.hardware.camera import Camera
+from optisim.learning.loop import Optimisation
+
+TINY = {"image_side": 4, "epochs": 2, "batch_size": 20}
+RIG = {"hardware": "simulated", "settings_per_epoch": 1, "frames_per_setting": 4, "validation_frames": 3}
+RIG |= {"surrogate_steps": 2, "control_steps": 2}
+DETECTOR = {"photons": 100.0, "full_well_e": 30.0}
+# For each system its tiny design, and the variants of it in which further settings come into play.
+DESIGNS = {
+    "metasurface": (
+        {"apertures": 16, "detector_distance_um": 50.0},
+        [{"layers": 2, "bandwidth": 0.005, **DETECTOR}],
+    ),
+    "lightfield": (
+        {},
+        [
+            {"array": "uniform", "task": "recognise", **DETECTOR},
+            {"array": "custom", "positions": "a.npy"},
+            {**RIG, "surrogate": "fnn", "layers": 2, "fine_tune_frames": 8},
+        ],
+    ),
+    "microring": ({"kernels": (2,), "keep_kernels": 2}, [{"kernels": (4,), "prune_step": 1, **DETECTOR}]),
+    "nonnegative": ({"hidden": (3,)}, [{"optics": "attenuators", **DETECTOR}]),
+    "percolation": ({"voters": 1, "grid_rows": 2, "grid_columns": 2}, [{"connectivity": 4}]),
+}
+# Other values, where doubling or the next choice gives no valid one.
+OTHER = {
+    "data": "b.npz",
+    "hardware": "simulated",
+    "positions": "b.npy",
+    "target_class": "1",
+    "class_weights": (1, 2, 3),
+    "hidden": (2,),
+    "kernels": (3,),
+    "keep_kernels": 1,
+    "rings": 4,
+    "contrast": 5.0,
+    "photons": 300.0,
+    "full_scale": 100.0,
+    "full_well_e": 10.0,
+    "coherence_length_um": 20.0,
+    "schedule": "constant",
+    "task": "recognise",
+}
+
+
+def other_value(field, value):
+    if field.name in OTHER:
+        return OTHER[field.name] if value != OTHER[field.name] else field.default
+    if get_origin(field.type) is Literal:
+        return next(choice for choice in get_args(field.type) if choice != value)
+    if field.type is bool:
+        return not value
+    if field.type is int:
+        return value // 2 if value > 3 and field.name != "image_side" else max(2, 2 * value) + (value == 0)
+    return 0.7 * value or 0.3
+
+
+def digest(*things):
+    leaves = (leaf if isinstance(leaf, str) else np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(things))
+    return hashlib.sha256(repr(list(leaves)).encode()).hexdigest()
+
+
+class Differs(BaseException):
+    pass
+
+
+class Trial:
+    """Trains a design once. A variant is stopped at the first training step or capture in which it differs."""
+
+    def __init__(self, config, patch):
+        self.config, self.events, self.replay = config, [], None
+        run, frames = Optimisation.run, Camera._frames
+
+        def stepping(optimisation, state, tables, data, batches, key, *rest):
+            batch = jax.tree.map(lambda array: array[batches[0]], data)
+            program = jax.make_jaxpr(optimisation.step)(state, tables, batch, key)
+            text = re.sub("0x[0-9a-f]+", "", str(program))
+            what = digest(text, program.consts, state, tables, data, batches, jax.random.key_data(key))
+            return self.event(what, lambda: run(optimisation, state, tables, data, batches, key, *rest))
+
+        def capturing(camera, inputs, controls):
+            seen = frames(camera, inputs, controls)
+            return self.event(digest(inputs, controls, seen), lambda: seen)
+
+        patch.setattr(Optimisation, "run", stepping)
+        patch.setattr(Camera, "_frames", capturing)
+        self.result = self.outcome(config)
+
+    def event(self, what, compute):
+        if self.replay is None:
+            self.events.append((what, compute()))
+            return self.events[-1][1]
+        expected, result = next(self.replay, (None, None))
+        if what != expected:
+            raise Differs
+        return result
+
+    def outcome(self, config):
+        shutil.rmtree("run", ignore_errors=True)
+        run = optisim.train(config, "run", pictures=False)
+        metrics = {name: value for name, value in run.metrics.items() if name != "wall_seconds"}
+        return digest(run.params, repr(metrics), run.recipe.design(run.params), run.scores(run.test_split().inputs))
+
+    def verdict(self, field):
+        self.replay = iter(self.events)
+        try:
+            changed = self.config.replace(**{field.name: other_value(field, getattr(self.config, field.name))})
+            return "ignored" if self.outcome(changed) == self.result else "effective"
+        except Differs:
+            return "effective"
+        except OptisimError:
+            return "refused"
+
+
+@pytest.fixture
+def tiny(digits, rng, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, start in (("a", 0), ("b", 100)):
+        keep = start + np.flatnonzero(digits["y_train"][start : start + 200] < 3)
+        np.savez(f"{name}.npz", x=digits["x_train"][keep], y=digits["y_train"][keep])
+        np.save(f"{name}.npy", rng.uniform([-4e4, -4e4, 2e4], [4e4, 4e4, 7e4], (20, 3)))
+    return lambda system, **changes: RECIPES[system].config_type.preset(
+        data="a.npz", **TINY | DESIGNS[system][0] | changes
+    )
+
+
+def verdicts(config, fields):
+    with pytest.MonkeyPatch.context() as patch:
+        trial = Trial(config, patch)
+        found = {field.name: trial.verdict(field) for field in fields}
+    assert [name for name, verdict in found.items() if verdict == "ignored"] == []
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("system", RECIPES)
+def test_no_setting_is_ignored_and_each_has_an_effect_somewhere(system, tiny):
+    fields = dataclasses.fields(RECIPES[system].config_type)
+    has_rig = any(field.name == "hardware" for field in fields)
+    found = [verdicts(tiny(system, **changes), fields) for changes in [{}, *[RIG] * has_rig]]
+    waiting = [field for field in fields if all(one[field.name] == "refused" for one in found)]
+    for changes in DESIGNS[system][1]:
+        here = verdicts(tiny(system, **changes), waiting)
+        waiting = [field for field in waiting if here[field.name] == "refused"]
+    assert [field.name for field in waiting] == []
+
+
+@pytest.mark.parametrize("system", RECIPES)
+def test_a_presets_idle_values_are_refused_from_the_user_and_kept_from_a_runs_own_file(system):
+    kind = RECIPES[system].config_type
+    for (name, values), start in itertools.product(kind.presets.items(), kind.presets):
+        config = kind.preset(name)
+        config.replace(seed=1).check_effects()
+        kind.from_file(start, config.as_dict(), {}).check_effects()
+        for setting in values.keys() & kind.preset(start).idle_settings().keys():
+            if values[setting] not in (getattr(kind.preset(start), setting), getattr(kind, setting)):
+                with pytest.raises(OptisimError, match="has no effect"):
+                    kind.from_file(start, {setting: values[setting]}, {}).check_effects()
+
+
+@pytest.mark.parametrize("system", RECIPES)
+def test_huge_whole_numbers_are_refused_at_once(system):
+    kind = RECIPES[system].config_type
+    for field in (field for field in dataclasses.fields(kind) if field.type in (int, tuple[int, ...])):
+        with pytest.raises(OptisimError, match=field.name):
+            kind.preset(**{field.name: 10**13 if field.type is int else (10**13,)})
