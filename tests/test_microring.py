@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 
 import flax.linen as nn
@@ -15,7 +16,7 @@ from optisim import MicroringConfig, OptisimError
 from optisim.data import Split
 from optisim.layers.convnet import ConvNet
 from optisim.layers.convolution import convolve
-from optisim.layers.microring import RingConv, RingDense, convert
+from optisim.layers.microring import OnBanks, RingConv, RingDense, convert, count_unreached
 from optisim.layers.ring_chip import RingChip
 from optisim.learning.objectives import cross_entropy
 from optisim.learning.pruning import kernel_counts, network_for, prune, taylor_importance
@@ -161,6 +162,42 @@ def test_a_users_model_runs_on_banks_with_signed_inputs(rng):
     assert relative_error(ours["params"]["conv"]["kernel"], theirs["params"]["conv"]["kernel"]) < 0.01
     with pytest.raises(OptisimError, match="dense: calibration did not reach"):
         convert(Users(), variables, x, chip=RingChip(weight_range=1.0), only=("dense",))
+
+
+class Recurrent(nn.Module):
+    dense: type = nn.Dense
+
+    @nn.compact
+    def __call__(self, x):
+        def step(dense, state, row):
+            return (jnp.tanh(dense(row) + state),) * 2
+
+        scan = nn.scan(step, variable_broadcast="params", split_rngs={"params": False}, in_axes=1, out_axes=1)
+        return scan(self.dense(2, name="dense"), jnp.zeros((len(x), 2)), x)[1]
+
+
+def test_rings_run_in_a_scan_and_unreached_weights_are_counted_with_no_callback(rng):
+    # Loss keeps a ring's weight below 0.938, so of these only the two at +1 are out of reach.
+    kernel, chip = np.float32([[1, -0.5], [1, -0.5], [0, 0]]), RingChip(rings=1, weight_range=0.95)
+    x, own = rng.random((2, 4, 3), np.float32), {"kernel": kernel, "bias": np.zeros(2, np.float32)}
+    variables, on_banks = {"params": {"dense": own}}, OnBanks(Recurrent(), chip)
+    with pytest.warns(RuntimeWarning, match="dense: calibration did not reach 2 weights"):
+        outputs = on_banks.apply(variables, x)
+    assert relative_error(outputs, Recurrent().apply(variables, x)) < 0.02
+    with pytest.warns(RuntimeWarning, match="layer: calibration did not reach 2 weights"):
+        RingDense(2, chip=chip).apply({"params": own}, x)
+    built = Recurrent(partial(RingDense, chip=chip))
+    same, unreached = jax.jit(count_unreached(built.apply))(variables, x)
+    assert unreached == {"dense": 2}
+    np.testing.assert_allclose(same, outputs, atol=1e-4)
+    for function in (on_banks.apply, built.apply, count_unreached(on_banks.apply)):
+        assert "callback" not in str(jax.make_jaxpr(function)(variables, x))
+
+
+def test_a_recurrent_network_converts_to_rings(rng):
+    model, x = nn.RNN(nn.SimpleCell(3)), rng.random((2, 4, 3), np.float32)
+    variables = model.init(KEY, x)
+    assert 0 < relative_error(convert(model, variables, x).apply(variables, x), model.apply(variables, x)) < 0.01
 
 
 @pytest.mark.parametrize("size", [2, 3])

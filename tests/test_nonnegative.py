@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -10,8 +13,11 @@ from references import relative_error
 
 import optisim
 from optisim import NonNegativeConfig, OptisimError
+from optisim.experiments import build
+from optisim.layers.nonnegative import signed_bias, two_rail_layer
 from optisim.layers.nonnegative_optics import on_attenuators, on_balanced_banks, on_drop_ports
 from optisim.layers.ring_chip import RingChip
+from optisim.layers.tallies import tallied, tally
 from optisim.learning.multiplicative import clipped_sgd, multiplicative
 from optisim.learning.nonnegative import convert, measure
 from optisim.physics.activations import photonic_sigmoid, sinusoidal
@@ -43,13 +49,13 @@ def check_equivalent(body, shape):
     with jax.enable_x64(True):
         model, variables, x = random_model(body, shape)
         network, params, report = convert(model, variables, x)
-        lowest = []
-        outputs = jax.jit(
-            lambda x: network.apply(params, x, watch=lambda name, a, b: lowest.append(min(np.min(a), np.min(b))))
-        )(x)
+
+        def watch(name, inputs, reading):
+            tally(name, "lowest", jnp.minimum(inputs.min(), reading.min()), "min")
+
+        outputs, totals = jax.jit(lambda x: tallied(lambda: network.apply(params, x, watch=watch)))(x)
         np.testing.assert_allclose(outputs, jax.jit(model.apply)(variables, x), atol=1e-9, rtol=0)
-        jax.effects_barrier()
-        assert min(lowest) >= 0
+        assert min(layer["lowest"] for layer in totals.values()) >= 0
         assert min(np.min(leaf) for leaf in jax.tree.leaves(params)) >= 0
         assert all(np.min(layer["bias"]) == 0 for layer in params.values() if layer["shift"] > 0)
         assert not any(layer.clipped for layer in report.values())
@@ -140,8 +146,108 @@ def test_bounds_come_from_the_activation_or_the_data_and_overruns_are_counted():
     above = np.sum(x @ first["kernel"] + first["bias"] > report["Dense_1"].ceiling)
     assert measure(network, params, x)[1]["Dense_1"].clipped == above > 0
     with pytest.warns(RuntimeWarning, match=f"Dense_1: {above} inputs"):
-        jax.block_until_ready(network.apply(params, x))
-        jax.effects_barrier()
+        network.apply(params, x)
+    assert jax.jit(network.apply_and_count)(params, x)[1] == {"Dense_0": 0, "Dense_1": above, "Dense_2": 0}
+
+
+class Scanned(nn.Module):
+    """A recurrent layer in a scan that passes on no collection but the parameters."""
+
+    @nn.compact
+    def __call__(self, x):
+        scan = nn.scan(nn.SimpleCell, variable_broadcast="params", split_rngs={"params": False}, in_axes=1, out_axes=1)
+        return scan(3, nn.relu, name="cell")(jnp.zeros((len(x), 3)), x)[1]
+
+
+@pytest.mark.parametrize("body", [lambda x: Scanned()(x), lambda x: nn.RNN(nn.SimpleCell(3, nn.relu))(x)])
+def test_a_recurrent_layer_is_measured_over_all_its_steps_with_no_callback(body):
+    model, variables, x = random_model(body, (5, 2))
+    network, params, _ = convert(model, variables, x, headroom=1.01)
+    ((name, layer),) = jax.device_get(params).items()
+    kernel, bias = layer["direct"] - layer["inverted"], np.asarray(signed_bias(layer))
+    state, clipped, responses = np.zeros((8, 3)), 0, []
+    for row in 2 * np.asarray(x).swapaxes(0, 1):
+        given = np.c_[row, state]
+        clipped += np.sum(given > layer["ceiling"])
+        responses.append(np.minimum(given, layer["ceiling"]) @ kernel + bias)
+        state = np.maximum(responses[-1], 0)
+
+    report = measure(network, params, 2 * x)[1][name]
+    assert report.clipped == clipped > 0
+    assert report.signed_full_scale == pytest.approx(np.abs(responses).max(), rel=1e-4)
+    assert report.range_bits == pytest.approx(np.log2(1 + layer["shift"] / np.std(responses)), rel=1e-4)
+    with pytest.warns(RuntimeWarning, match=f"{name}: {clipped} inputs"):
+        np.testing.assert_allclose(network.apply(params, 2 * x)[:, -1], state, atol=1e-5)
+    for function in (network.apply, network.apply_and_count):
+        assert "callback" not in str(jax.make_jaxpr(function)(params, x))
+
+
+def test_tallies_pass_through_loops_branches_and_calls():
+    def doubled(x):
+        tally("layer", "sum", x)
+        tally("layer", "largest", x, "max")
+        return 2 * x
+
+    steep = jax.custom_jvp(doubled)
+    steep.defjvp(lambda x, dx: (2 * x[0], 10 * dx[0]))
+
+    def looped(x):
+        x = jax.lax.while_loop(lambda x: x < 3, doubled, x)  # sees 1 and 2
+        x = jax.lax.cond(x > 0, doubled, lambda x: doubled(100 * x), x)  # 4
+        x = jax.jit(jax.checkpoint(doubled))(x)  # 8
+        x, steps = jax.lax.scan(lambda x, y: (doubled(x) + y, x), x, jnp.array([0.0, 1.0]), reverse=True)  # 16, 33
+        return x, jax.vmap(doubled)(steps)  # 33, 16
+
+    (last, steps), totals = jax.jit(lambda x: tallied(lambda: looped(x)))(1.0)
+    assert (last, steps.tolist(), totals) == (66, [66, 32], {"layer": {"sum": 113, "largest": 33}})
+    assert jax.grad(lambda x: tallied(lambda: steep(x)), has_aux=True)(1.0) == (10, {"layer": {"sum": 1, "largest": 1}})
+
+
+def test_the_package_has_no_host_callback():
+    for path in Path(optisim.__file__).parent.rglob("*.py"):
+        assert not re.search(r"debug\.(callback|print)|(io|pure)_callback", path.read_text(encoding="utf-8")), path
+
+
+@pytest.mark.parametrize("precision", [None, "default"])
+def test_conversion_is_checked_at_full_precision(monkeypatch, precision):
+    def as_on_a_tpu(a, b, **params):
+        if params["precision"] != (jax.lax.Precision.HIGHEST,) * 2:
+            a, b = (jax.lax.reduce_precision(operand, 8, 7) for operand in (a, b))
+        return bind(a, b, **params)
+
+    bind = jax.lax.dot_general_p.bind
+    model, variables, x = random_model(
+        lambda x: nn.Dense(4, precision=precision)(sinusoidal(nn.Dense(32, precision=precision)(x))), (50,)
+    )
+    exact = model.apply(variables, x)
+    monkeypatch.setattr(jax.lax.dot_general_p, "bind", as_on_a_tpu)
+    assert relative_error(model.apply(variables, x), exact) > 1e-3
+    network, params, _ = convert(model, variables, x)
+    assert relative_error(network.apply(params, x), exact) < 1e-4
+
+
+def test_batch_normalisation_is_not_blamed_where_there_is_none():
+    def binarised(x, kernel, *axes, **options):
+        return jax.lax.dot_general(x, jnp.sign(kernel), *axes, **options)
+
+    with pytest.raises(OptisimError, match=r"outputs would change.*kernel's product") as refusal:
+        convert(*random_model(lambda x: nn.Dense(2, dot_general=binarised)(x), (4,)))
+    assert "normalisation" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("optics", ["drop-rings", "balanced-rings"])
+def test_a_run_on_rings_warns_of_unreached_weights(monkeypatch, few_digits, optics):
+    # Heaters this weak cannot undo the scatter.
+    monkeypatch.setattr(
+        optisim.experiments.nonnegative.recipe, "RingChip", lambda: RingChip(rings=1, heater_bias_mw=0.01)
+    )
+    recipe, data = build(NonNegativeConfig.preset(data=few_digits, image_side=4, hidden=[2], optics=optics))
+    layer = two_rail_layer(jnp.ones((16, 2)), jnp.zeros((16, 2)), jnp.zeros(2), jnp.ones(()))
+    last = two_rail_layer(jnp.ones((2, 10)), jnp.zeros((2, 10)), jnp.zeros(10), jnp.ones(()))
+    layers = {"Dense_0": layer, "Dense_1": last}
+    scales = dict.fromkeys(("full_scale", "signed_full_scale"), dict.fromkeys(layers, 1.0))
+    with pytest.warns(RuntimeWarning, match=r"Dense_\d: calibration did not reach \d+ weights"):
+        recipe.scores({"layers": layers, **scales}, data.test.inputs)
 
 
 def test_the_updates_follow_their_formulas():

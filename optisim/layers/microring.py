@@ -2,24 +2,26 @@
 
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Int, PyTree
 
 from optisim.errors import OptisimError
 from optisim.layers.convolution import convolve
-from optisim.layers.counted_warning import warn_if_any
 from optisim.layers.ring_chip import Programmed, RingChip
+from optisim.layers.tallies import counted, is_traced, tally, warn_of
 
 # The attribute through which each Flax layer lets its product be replaced, and the product.
 _PRODUCTS: dict[type, tuple[str, Callable[..., Array]]] = {
     nn.Dense: ("dot_general", jax.lax.dot_general),
     nn.Conv: ("conv_general_dilated", convolve),
 }
+_UNREACHED = "calibration did not reach {} weights"
 
 
 def layer_number(path: tuple[str, ...]) -> int:
@@ -27,8 +29,19 @@ def layer_number(path: tuple[str, ...]) -> int:
     return zlib.crc32("/".join(path).encode()) >> 1
 
 
-def warn_unreached(name: str, programmed: Programmed) -> None:
-    warn_if_any(programmed.unreached, name, "calibration did not reach {} weights")
+def report_unreached(name: str, programmed: Programmed) -> None:
+    """Warn of a layer's unreached weights or, in traced code, leave their number for `count_unreached`."""
+    # Every step of a recurrent layer uses the same weights, so the steps' counts do not add.
+    tally(name, "unreached", programmed.unreached, "max")
+    warn_of({name: programmed.unreached}, _UNREACHED)
+
+
+def count_unreached(function: Callable[..., Any]) -> Callable[..., tuple[Any, dict[str, Int[Array, ""]]]]:
+    """Make a function that calls ring layers return its outputs and each layer's number of unreached weights.
+
+    The result can be jitted, or differentiated with `has_aux=True`.
+    """
+    return lambda *args, **kwargs: counted(partial(function, *args, **kwargs), "unreached")
 
 
 def _use_banks(layer: Any, chip: RingChip) -> None:
@@ -38,7 +51,7 @@ def _use_banks(layer: Any, chip: RingChip) -> None:
         weights, programmed = chip.realise(kernel.astype(float), layer_number(layer.path))
         weights = weights.astype(inputs.dtype)
         if chip.programming == "joint" and not layer.is_initializing():
-            warn_unreached("/".join(layer.path) or "layer", programmed)
+            report_unreached("/".join(layer.path) or "layer", programmed)
         options["precision"] = jax.lax.Precision.HIGHEST
         positive = jnp.where(inputs >= 0, inputs, 0)
         result = product(positive, weights, *geometry, **options)
@@ -86,8 +99,13 @@ class OnBanks(NamedTuple):
         return nn.intercept_methods(intercept)
 
     def apply(self, variables: PyTree, *args: Any, **kwargs: Any) -> Any:
+        """The model's outputs. Outside JAX's transformations, it warns of unreached weights."""
         with self._each_layer(lambda layer: _use_banks(layer, self.chip)):
-            return self.model.apply(variables, *args, **kwargs)
+            if is_traced(variables, args, kwargs):
+                return self.model.apply(variables, *args, **kwargs)
+            outputs, unreached = count_unreached(self.model.apply)(variables, *args, **kwargs)
+        warn_of(unreached, _UNREACHED)
+        return outputs
 
     def calibration(self, variables: PyTree, *args: Any, **kwargs: Any) -> dict[str, Programmed]:
         """Heater powers, weights and misses, by layer. The arguments are an example call of the model."""

@@ -14,17 +14,18 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from optisim.errors import OptisimError
 from optisim.layers.convolution import convolve, padded
-from optisim.layers.counted_warning import warn_if_any
+from optisim.layers.tallies import counted, is_traced, tally, warn_of
 from optisim.physics.numerics import matmul, salted, straight_through
 
 LINEAR_LAYERS = (nn.Dense, nn.Conv, nn.SimpleCell)
 # (the layer's name, the layer, its inputs) -> its response before any activation
 Response = Callable[[str, Any, Array], Array]
-# (the layer's name, its inputs, its detectors' readings), called on the host
-Watcher = Callable[[str, Any, Any], None]
+# (the layer's name, its inputs, its detectors' readings), called while tracing, to `tally` them
+Watcher = Callable[[str, Array, Array], None]
 
 
 def layer_name(layer: nn.Module) -> str:
@@ -82,7 +83,26 @@ class NonNegativeNetwork:
     model: nn.Module
     call_options: Mapping[str, Any] = field(default_factory=dict)
 
-    def apply(
+    def apply(self, params: PyTree, inputs: Any, *, warn: bool = True, **options: Any) -> Any:
+        """The model's outputs, with the last shift taken off. The options are those of `apply_and_count`.
+
+        Outside JAX's transformations, it warns of clipped inputs.
+        """
+        if not warn or is_traced(params, inputs, options):
+            return self._outputs(params, inputs, **options)
+        outputs, clipped = self.apply_and_count(params, inputs, **options)
+        warn_clipped(clipped)
+        return outputs
+
+    def apply_and_count(self, params: PyTree, inputs: Any, **options: Any) -> tuple[Any, dict[str, Int[Array, ""]]]:
+        """The outputs, and how many of each layer's inputs were clipped: a modulator passes only 0 to α.
+
+        `noise` gives each layer's detectors a spread, and `detect` turns a layer's light into readings before that.
+        Both need a `key`.
+        """
+        return counted(partial(self._outputs, params, inputs, **options), "clipped")
+
+    def _outputs(
         self,
         params: PyTree,
         inputs: Any,
@@ -91,34 +111,31 @@ class NonNegativeNetwork:
         detect: Callable[[PRNGKeyArray, Array], Array] | None = None,
         key: PRNGKeyArray | None = None,
         watch: Watcher | None = None,
-        warn: bool = True,
     ) -> Any:
-        """The model's outputs, with the last shift taken off. `noise` gives each layer's detectors a spread.
-
-        `detect` turns a layer's light into readings before that.
-        A modulator cannot pass less than 0 or more than α, so such inputs are clipped, with a warning that counts them.
-        """
-
         calls = itertools.count()
 
         def response(name: str, layer: Any, x: Array) -> Array:
             weights = params[name]
             light = jnp.clip(x, 0, weights["ceiling"])
-            if warn:
-                warn_if_any(jnp.count_nonzero(light != x), name, "{} inputs lay outside 0 to α and were clipped")
+            tally(name, "clipped", light != x)
             reading = detector_reading(layer, weights, light)
             if noise is not None or detect:
-                assert key is not None, "noise needs a key"
+                if key is None:
+                    raise OptisimError("noise and detect need a key")
                 # Only its readings tell a recurrent layer's time steps apart.
                 salt = reading if isinstance(layer, nn.SimpleCell) else inputs
                 own = salted(jax.random.fold_in(key, next(calls)), salt)
                 reading = detect(own, reading) if detect else reading
                 reading += 0 if noise is None else noise[name] * jax.random.normal(own, reading.shape)
             if watch:
-                jax.debug.callback(partial(watch, name), x, reading)
+                watch(name, x, reading)
             return reading - weights["shift"]
 
         return run_with(response, self.model, inputs, self.call_options)
+
+
+def warn_clipped(counts: Mapping[str, Any]) -> None:
+    warn_of(counts, "{} inputs lay outside 0 to α and were clipped")
 
 
 def two_rail_layer(direct: Array, inverted: Array, bias: Array, ceiling: Array) -> dict[str, Array]:

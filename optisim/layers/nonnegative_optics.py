@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from optisim.layers.microring import layer_number, warn_unreached
+from optisim.layers.microring import layer_number, report_unreached
 from optisim.layers.nonnegative import signed_bias, two_rail_layer
 from optisim.layers.ring_chip import RingChip
 from optisim.physics.numerics import rounded
@@ -42,7 +42,7 @@ def on_drop_ports(params: PyTree, chip: RingChip) -> PyTree:
     def transmit(name: str, wanted: Array) -> Array:
         target = chip.to_banks(chip.weight_range * wanted, fill=DROP_FLOOR)
         programmed = chip.program(target, chip.scatter_rad(len(target), layer_number((name,))), balanced=False)
-        warn_unreached(name, programmed)
+        report_unreached(name, programmed)
         return chip.from_banks(programmed.weights, wanted.shape) / chip.weight_range
 
     return _on_both_rails(params, DROP_FLOOR / chip.weight_range, transmit)
@@ -53,7 +53,7 @@ def on_balanced_banks(params: PyTree, chip: RingChip) -> PyTree:
     realised = {}
     for name, layer in params.items():
         kernel, programmed = chip.realise(layer["direct"] - layer["inverted"], layer_number((name,)))
-        warn_unreached(name, programmed)
+        report_unreached(name, programmed)
         realised[name] = two_rail_layer(
             jnp.maximum(kernel, 0), jnp.maximum(-kernel, 0), signed_bias(layer), layer["ceiling"]
         )

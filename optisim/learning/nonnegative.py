@@ -12,9 +12,16 @@ from jaxtyping import Array, PyTree
 
 from optisim.errors import OptisimError
 from optisim.layers.nonnegative import NonNegativeNetwork, detector_reading, run_with, two_rail_layer
+from optisim.layers.tallies import tallied, tally
 from optisim.learning.signed_layers import Signed, SignedLayers
 
 SIGNED_PRODUCTS = ("dot_general", "conv_general_dilated")
+# Why a conversion would change the outputs, by whether the model has batch normalisation.
+_LIKELY_CAUSE = {
+    True: "Batch normalisation must directly follow a layer whose output has no other use, or lead to one",
+    False: "Either a layer computes something other than its kernel's product plus its bias, or the model amplifies "
+    "rounding errors, which jax.enable_x64 makes smaller",
+}
 
 
 class LayerReport(NamedTuple):
@@ -61,54 +68,71 @@ def convert(
             for name, (k, b, _) in signed.items()
         }
 
-    expected = model.apply(variables, calibration, **call_options)
-    seen = _input_ranges(network, calibration, lambda name, layer, x: _signed_response(layer, signed[name], x))
+    expected = apply_at_full_precision(model, variables, calibration, **call_options)
+    seen = _input_ranges(network, signed, calibration, lambda name, layer, x: _signed_response(layer, signed[name], x))
     near, far = (_probed_ranges(network, signed, calibration, input_max, limit) for limit in (1e3, 1e6))
-    ceilings, calibrated = {}, dict.fromkeys(signed, False)
+    ceilings: dict[str, np.ndarray] = {}
+    calibrated = dict.fromkeys(signed, False)
     for name, layer in signed.items():
-        if min(far[name][0].min(), seen[name][0].min()) < 0:
+        if min(far[name]["lowest"], seen[name]["lowest"]) < 0:
             raise OptisimError(
                 f"cannot convert {name}: its input can be negative. Put a non-negative activation before it"
             )
         # One α for the layer's input, and in a recurrent cell another for its state.
-        split = [len(seen[name][1]) - layer.state_size] if layer.state_size else []
-        parts = []
-        for on_data, nearer, further in zip(*(np.split(r[name][1], split) for r in (seen, near, far)), strict=True):
-            bounded = further.max() <= 1.001 * nearer.max() and on_data.max() <= 1.01 * further.max()
-            top = 1.001 * max(further.max(), on_data.max()) if bounded else headroom * on_data.max()
-            parts.append(np.full(len(on_data), top))
+        tops = []
+        for part in ("input", "state") if layer.state_size else ("input",):
+            on_data, nearer, further = (ranges[name][part] for ranges in (seen, near, far))
+            bounded = further <= 1.001 * nearer and on_data <= 1.01 * further
+            tops.append(1.001 * max(further, on_data) if bounded else headroom * on_data)
             calibrated[name] |= not bounded
-        ceilings[name] = np.concatenate(parts) if layer.state_size else parts[0][0]
+        sizes = [len(layer.kernel) - layer.state_size, layer.state_size]
+        ceilings[name] = np.repeat(tops, sizes) if layer.state_size else tops[0]
 
     params = with_ceilings(ceilings)
     outputs, report = measure(network, params, calibration)
     for ours, theirs in zip(jax.tree.leaves(outputs), jax.tree.leaves(expected), strict=True):
         if not np.abs(ours - theirs).max() <= 100 * jnp.finfo(theirs.dtype).eps ** 0.7 * (np.abs(theirs).max() + 1):
             raise OptisimError(
-                f"cannot convert {', '.join(reader.normalisations) or type(model).__name__}: the outputs would change. "
-                "Batch normalisation must directly follow a layer whose output has no other use, or lead to one"
+                f"cannot convert {', '.join(reader.normalisations) or type(model).__name__}: the outputs would change "
+                f"by up to {np.abs(ours - theirs).max():.2g}. {_LIKELY_CAUSE[bool(reader.normalisations)]}"
             )
     return Conversion(network, params, {name: r._replace(calibrated=calibrated[name]) for name, r in report.items()})
 
 
+def apply_at_full_precision(model: nn.Module, variables: PyTree, inputs: Any, **call_options: Any) -> Any:
+    """`model.apply` with products as exact as the converted network's. A GPU's or TPU's default ones are coarser."""
+
+    def intercept(call: Callable, args: Any, kwargs: Any, context: Any) -> Any:
+        if isinstance(context.module, (nn.Dense, nn.Conv)):
+            object.__setattr__(context.module, "precision", jax.lax.Precision.HIGHEST)
+        return call(*args, **kwargs)
+
+    with jax.default_matmul_precision("highest"), nn.intercept_methods(intercept):
+        return model.apply(variables, inputs, **call_options)
+
+
 def measure(network: NonNegativeNetwork, params: PyTree, inputs: Any) -> tuple[Any, dict[str, LayerReport]]:
     """The outputs for a batch, and what each layer's detectors and modulators saw."""
-    rows: dict[str, list[tuple[float, ...]]] = {}
 
-    def watch(name: str, x: Any, reading: Any) -> None:
-        x, z = np.asarray(x), np.asarray(reading) - float(params[name]["shift"])
-        outside = np.sum((x < 0) | (x > np.asarray(params[name]["ceiling"])))
-        rows.setdefault(name, []).append((z.mean(), np.mean(z**2), z.max(), np.abs(z).max(), outside))
+    def watched(params: PyTree, inputs: Any) -> Any:
+        def watch(name: str, x: Array, reading: Array) -> None:
+            z = reading - params[name]["shift"]
+            tally(name, "calls", jnp.isfinite(z.mean()))  # from z, so that it counts once for each example under vmap
+            tally(name, "mean", z.mean())
+            tally(name, "square", jnp.mean(z**2))
+            tally(name, "top", z, "max")
+            tally(name, "largest", jnp.abs(z), "max")
 
-    outputs = jax.block_until_ready(jax.jit(lambda p, x: network.apply(p, x, watch=watch, warn=False))(params, inputs))
-    jax.effects_barrier()
+        return tallied(partial(network.apply, params, inputs, watch=watch, warn=False))
+
+    outputs, totals = jax.jit(watched)(params, inputs)
     report = {}
-    for name, calls in rows.items():
-        mean, square, top, largest, outside = np.array(calls, float).T
-        shift, spread = float(params[name]["shift"]), np.sqrt(max(square.mean() - mean.mean() ** 2, 1e-30))
-        bits, ceiling = float(np.log2(1 + shift / spread)), float(np.max(params[name]["ceiling"]))
+    for name, seen in jax.tree.map(float, totals).items():
+        variance = seen["square"] / seen["calls"] - (seen["mean"] / seen["calls"]) ** 2
+        shift, ceiling = float(params[name]["shift"]), float(np.max(params[name]["ceiling"]))
+        bits = float(np.log2(1 + shift / np.sqrt(max(variance, 1e-30))))
         report[name] = LayerReport(
-            ceiling, False, shift, bits, shift + float(top.max()), float(largest.max()), int(outside.sum())
+            ceiling, False, shift, bits, shift + seen["top"], seen["largest"], int(seen["clipped"])
         )
     return outputs, report
 
@@ -128,34 +152,35 @@ def _filled(layer: Any, weights: Signed, x: Array, values: np.ndarray) -> Array:
     return jnp.broadcast_to(in_turn.reshape(-1, *[1] * (len(shape) - 1)), shape)
 
 
-def _input_ranges(network: NonNegativeNetwork, inputs: Array, response: Callable) -> dict[str, np.ndarray]:
-    """The smallest and largest value of each layer's input features."""
-    ranges: dict[str, np.ndarray] = {}
-
-    def note(name: str, low: Any, high: Any) -> None:
-        before = ranges.get(name, (low, high))
-        ranges[name] = np.array([np.fmin(before[0], low), np.fmax(before[1], high)])
+def _input_ranges(
+    network: NonNegativeNetwork, signed: Mapping[str, Signed], inputs: Array, response: Callable
+) -> dict[str, dict[str, np.ndarray]]:
+    """The `lowest` value that each layer is given, and the highest of its `input` and of any recurrent `state`."""
 
     def watching(name: str, layer: Any, x: Array) -> Array:
-        flat = x.reshape(-1, x.shape[-1])
-        jax.debug.callback(partial(note, name), flat.min(axis=0), flat.max(axis=0))
+        features = x.shape[-1] - signed[name].state_size
+        tally(name, "lowest", x, "min")
+        tally(name, "input", x[..., :features], "max")
+        if signed[name].state_size:
+            tally(name, "state", x[..., features:], "max")
         return response(name, layer, x)
 
-    jax.block_until_ready(jax.jit(lambda x: run_with(watching, network.model, x, network.call_options))(inputs))
-    jax.effects_barrier()
-    return ranges
+    def ranges(inputs: Array) -> PyTree:
+        return tallied(partial(run_with, watching, network.model, inputs, network.call_options))[1]
+
+    return jax.device_get(jax.jit(ranges)(inputs))
 
 
 def _probed_ranges(
     network: NonNegativeNetwork, signed: Mapping[str, Signed], like: Array, input_max: float, limit: float
-) -> dict[str, np.ndarray]:
+) -> dict[str, dict[str, np.ndarray]]:
     """What the activations can give: every layer's response is replaced by a sweep out to ±`limit`."""
     tail = np.geomspace(4, limit, 40)
     values = np.concatenate([-tail, np.linspace(-4, 4, 401), tail])
     inputs = jnp.broadcast_to(
         jnp.linspace(0, input_max, len(values)).reshape(-1, *[1] * (like.ndim - 1)), (len(values), *like.shape[1:])
     )
-    return _input_ranges(network, inputs, lambda name, layer, x: _filled(layer, signed[name], x, values))
+    return _input_ranges(network, signed, inputs, lambda name, layer, x: _filled(layer, signed[name], x, values))
 
 
 def _refuse_bare_products(signed: Mapping[str, Signed], network: NonNegativeNetwork, inputs: Array) -> None:

@@ -1,6 +1,5 @@
 """Train a signed network, convert it, and go on training it without signs."""
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -19,13 +18,14 @@ from optisim.experiments.nonnegative.config import NonNegativeConfig
 from optisim.experiments.power import device_counts
 from optisim.experiments.recipe import Errors, Imperfection, Inventory, Metrics, Recipe, accuracy, count_values
 from optisim.export import long_table
-from optisim.layers.nonnegative import NonNegativeNetwork, signed_bias, two_rail_layer
+from optisim.layers.nonnegative import NonNegativeNetwork, signed_bias, two_rail_layer, warn_clipped
 from optisim.layers.nonnegative_optics import on_attenuators, on_balanced_banks, on_drop_ports
 from optisim.layers.ring_chip import RingChip
 from optisim.layers.signed import SignedNetwork
+from optisim.layers.tallies import counted, tallied, tally
 from optisim.learning.loop import Problem, Step, Training
 from optisim.learning.multiplicative import clipped_sgd, multiplicative
-from optisim.learning.nonnegative import LayerReport, convert, measure
+from optisim.learning.nonnegative import LayerReport, apply_at_full_precision, convert, measure
 from optisim.learning.objectives import cross_entropy, in_batches
 from optisim.physics.numerics import is_on
 from optisim.report.figures import panels, show
@@ -53,7 +53,7 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
         )
         self.network = NonNegativeNetwork(self.model)
         self._signed: Any = jax.jit(self.model.apply)
-        self._apply, self._jitted_noisy = jax.jit(self.network.apply), jax.jit(self._noisy)
+        self._noisy_and_clipped = jax.jit(lambda *arguments: counted(partial(self._noisy, *arguments), "clipped"))
 
     def on_optics(self, params: PyTree, extinction_db: Any = None) -> tuple[PyTree, dict[str, Array]]:
         """The weights as the configured optics give them, and the full scale of each layer's detectors."""
@@ -78,19 +78,30 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
         key: PRNGKeyArray,
         noise: Any,
         photons: Any,
-        **options: Any,
     ) -> Array:
         layers, full_scale = optics
         spreads = {name: noise * top for name, top in full_scale.items()} if is_on(noise) else None
         detect = partial(self.config.measured, photons=photons) if is_on(photons) else None
-        return self.network.apply(layers, images, noise=spreads, detect=detect, key=key, **options)
+        return self.network.apply(layers, images, noise=spreads, detect=detect, key=key, warn=False)
 
     def noisy_scores(self, optics: tuple[PyTree, dict[str, Array]], images: np.ndarray, noise: float) -> np.ndarray:
+        return self._in_batches(optics, images, noise or None, self.config.photons or None)
+
+    def _in_batches(
+        self, optics: tuple[PyTree, dict[str, Array]], images: np.ndarray, noise: float | None, photons: float | None
+    ) -> np.ndarray:
+        """The scores, with one warning for each layer that clipped inputs."""
         key = jax.random.key(self.config.seed)
-        return in_batches(
-            partial(self._jitted_noisy, optics, key=key, noise=noise or None, photons=self.config.photons or None),
-            images,
-        )
+        clipped: Counter[str] = Counter()
+
+        def scores(batch: np.ndarray) -> Array:
+            outputs, counts = self._noisy_and_clipped(optics, batch, key, noise, photons)
+            clipped.update(jax.tree.map(int, counts))
+            return outputs
+
+        outputs = in_batches(scores, images)
+        warn_clipped(clipped)
+        return outputs
 
     def scores(self, params: PyTree, images: np.ndarray) -> np.ndarray:
         return self.noisy_scores(self.on_optics(params), images, self.config.detector_noise)
@@ -108,9 +119,7 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
 
     def perturbed(self, params: PyTree, tables: None, images: Array, key: PRNGKeyArray, errors: Errors) -> Array:
         swept = errors["extinction_db"] if isinstance(errors.get("extinction_db"), jax.Array) else None
-        return self._noisy(
-            self.on_optics(params, swept), images, key, errors["detector_noise"], errors.get("photons"), warn=False
-        )
+        return self._noisy(self.on_optics(params, swept), images, key, errors["detector_noise"], errors.get("photons"))
 
     def initial_variables(self, data: Dataset) -> PyTree:
         return jax.jit(self.model.init)(jax.random.key(self.config.seed), data.train.inputs[:1])
@@ -129,10 +138,9 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
         sample = data.train.inputs[np.random.default_rng(0).permutation(data.train.size)[:CALIBRATION_IMAGES]]
         _, layers, converted = convert(self.model, variables, sample)
         if not config.from_scratch:
-            before, after = (
-                in_batches(f, data.test.inputs)
-                for f in (partial(self._signed, variables), partial(self._apply, layers))
-            )
+            signed_scores = partial(jax.jit(partial(apply_at_full_precision, self.model)), variables)
+            before = in_batches(signed_scores, data.test.inputs)
+            after = self._in_batches((layers, {}), data.test.inputs, None, None)
             metrics = {
                 "signed_accuracy": accuracy(before, data.test.targets),
                 "converted_accuracy": accuracy(after, data.test.targets),
@@ -201,7 +209,7 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
             params = {"layers": whole(trained), **scales}
             full_scale = scales["signed_full_scale" if config.optics == "balanced-rings" else "full_scale"]
             optics = self.on_optics(params) if config.optics == "attenuators" else (params["layers"], full_scale)
-            return self._noisy(optics, images, key, config.detector_noise, config.photons, warn=False)
+            return self._noisy(optics, images, key, config.detector_noise, config.photons)
 
         start, training = (
             {name: trained_part(layer) for name, layer in layers.items()},
@@ -228,17 +236,20 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
         """
         if self.config.optics == "balanced-rings":
             return None
-        layers, losses = jax.device_get(self.on_optics(params)[0]), []
 
-        def watch(name: str, inputs: np.ndarray, reading: np.ndarray) -> None:
-            layer = layers[name]
-            clear = max(layer["direct"].max(), layer["inverted"].max())
-            emitted = clear * np.broadcast_to(layer["ceiling"], layer["direct"].shape[:-1]).sum() + layer["bias"].mean()
-            losses.append(float(emitted / (np.mean(reading) + 1e-30)))
+        def losses(layers: PyTree, images: Array) -> PyTree:
+            def watch(name: str, inputs: Array, reading: Array) -> None:
+                layer = layers[name]
+                clear = jnp.maximum(layer["direct"].max(), layer["inverted"].max())
+                rails = clear * jnp.broadcast_to(layer["ceiling"], layer["direct"].shape[:-1]).sum()
+                tally(name, "exposures", 1)
+                tally(name, "loss", (rails + layer["bias"].mean()) / (reading.mean() + 1e-30))
 
-        jax.jit(partial(self.network.apply, watch=watch, warn=False))(layers, images[:THROUGHPUT_IMAGES])
-        jax.effects_barrier()
-        return len(losses) / max(math.fsum(losses), 1e-30)
+            return tallied(partial(self.network.apply, layers, images, watch=watch, warn=False))[1]
+
+        totals = jax.jit(losses)(self.on_optics(params)[0], images[:THROUGHPUT_IMAGES]).values()
+        exposures, loss = (sum(float(layer[name]) for layer in totals) for name in ("exposures", "loss"))
+        return exposures / max(loss, 1e-30)
 
     def light_needed(self, throughput: float, photons: float) -> Metrics:
         steps = self.spec.image_shape[0] if self.config.architecture == "rnn" else 1
