@@ -143,3 +143,15 @@ def test_dark_and_faint_light_give_finite_scores_and_gradients(level):
     for score in (lambda r: direct_scores(r[:, 0]), lambda r: differential_scores(r[:, :1], r[:, 1:])):
         assert np.allclose(score(readings), score(readings * 1e24))
         assert np.isfinite(jax.jacobian(score)(readings)).all()
+
+
+def test_the_coherence_length_can_be_traced(rng):
+    field, images = jnp.asarray(rng.normal(size=(6, 2)) + 1j * rng.normal(size=(6, 2))), rng.random((1, 2, 3))
+    light, lit = jax.jit(diffraction.partly_coherent_light), np.sqrt(images.reshape(6, 1)) * np.asarray(field)
+    np.testing.assert_allclose(light(field, images, 0.0)[0], np.sum(np.abs(lit) ** 2, axis=0), rtol=1e-5)
+    np.testing.assert_allclose(light(field, images, 1e4)[0], np.abs(lit.sum(axis=0)) ** 2, rtol=1e-4)
+
+    def total(length):
+        return light(field, images, length).sum()
+
+    assert jax.grad(total)(1.0) == pytest.approx((total(1.01) - total(0.99)) / 0.02, rel=0.01)

@@ -266,3 +266,20 @@ def test_the_fast_gradient_holds_for_strides_and_dilations(rng, geometry):
         for conv in (layer.clone(conv_general_dilated=convolve), layer)
     )
     assert relative_error(ours, theirs) < 1e-5
+
+
+@pytest.mark.parametrize("balanced", [True, False])
+def test_the_ends_of_a_rings_range_have_a_detuning(rng, balanced):
+    k1, k2 = 10 ** rng.uniform(-2.5, -0.3, (2, 500))
+    alpha = rng.uniform(0.9, 1, 500)
+    r1, r2 = np.sqrt(1 - k1), np.sqrt(1 - k2)
+    for turn, detuning, beyond in ((1, 0, 0.01), (-1, np.pi, -0.01)):
+        drop, through = np.array([k1 * k2 * alpha, (r1 - turn * r2 * alpha) ** 2]) / (1 - turn * r1 * r2 * alpha) ** 2
+        weight = drop - through if balanced else drop
+        found = np.float64(microring.detuning_for(weight, k1, k2, alpha, balanced=balanced))
+        # The weight is flat at both ends, so it is the weight that must come back.
+        with jax.enable_x64(True):
+            through_again, drop_again = np.abs(microring.add_drop(found, k1, k2, alpha)) ** 2
+        np.testing.assert_allclose(drop_again - balanced * through_again, weight, atol=3e-4)
+        assert np.median(np.abs(found - detuning)) < 0.02
+        assert np.isnan(microring.detuning_for(weight + beyond, k1, k2, alpha, balanced=balanced)).all()

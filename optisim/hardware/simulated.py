@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
@@ -15,7 +16,6 @@ from optisim.physics.numerics import rounded
 from optisim.physics.photodetector import detect
 
 BLOCK = 2**14
-_detect = jax.jit(detect, static_argnames=("read_noise_e", "full_well_e", "adc_bits"))
 
 
 class SimulatedRig(ABC):
@@ -52,10 +52,17 @@ def in_steps(value: Array, bits: int) -> Array:
     return rounded(value, 1 / (2**bits - 1))
 
 
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _camera(key: Array, electrons: Array, full_well: float, read_noise: float, bits: int) -> Array:
+    """A sensor with no black level: its codes run from 0 to the full well, as a driver's frames must."""
+    reading = detect(key, electrons, read_noise_e=read_noise, full_well_e=full_well)
+    return rounded(jnp.maximum(reading, 0), full_well / (2**bits - 1))
+
+
 def sensed(rng: np.random.Generator, light: np.ndarray, full_well: float, read_noise: float, bits: int) -> np.ndarray:
     """Light in [0, 1] as a detector of this full well and read noise (in electrons) reports it."""
-    sensor = {"read_noise_e": float(read_noise), "full_well_e": float(full_well), "adc_bits": bits}
+    sensor = float(full_well), float(read_noise), bits
     # Every call has one shape, so that it compiles once for a sensor.
     blocks = np.resize(np.maximum(light, 0) * full_well, (-(-light.size // BLOCK), BLOCK)).astype(np.float32)
-    readings = [_detect(jax.random.key(rng.integers(2**31)), block, **sensor) for block in blocks]
+    readings = [_camera(jax.random.key(rng.integers(2**31)), block, *sensor) for block in blocks]
     return np.concatenate(readings)[: light.size].reshape(light.shape) / np.float32(full_well)

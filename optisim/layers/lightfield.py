@@ -34,7 +34,7 @@ class Relay(nn.Module):
 
 
 class LightFieldNetwork(nn.Module):
-    """Gives class scores `s / mean(s)`, or with no classes a depth map: the last frame's colours added up."""
+    """Gives class scores `s / mean|s|`, or with no classes a depth map: the last frame's colours added up."""
 
     frame_shape: tuple[int, ...]
     control_shape: tuple[int, ...]
@@ -88,7 +88,8 @@ class LightFieldNetwork(nn.Module):
         layout = layout.reshape(*self.frame_shape[:2], *(1,) * (gain.ndim - 2), self.classes)
         everywhere = jnp.full((*gain.shape, 1), 1 / gain.size)
         sums = weighted_sums(device, inputs, controls, jnp.concatenate([gain[..., None] * layout, everywhere], axis=-1))
-        return safe_ratio(sums[:, :-1], sums[:, :-1].mean(axis=1, keepdims=True)), sums[:, -1].mean()
+        # Read noise can make a sum negative, and the plain mean as near to zero as it likes.
+        return safe_ratio(sums[:, :-1], jnp.abs(sums[:, :-1]).mean(axis=1, keepdims=True)), sums[:, -1].mean()
 
 
 def within_bounds(params: PyTree) -> PyTree:

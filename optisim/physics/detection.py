@@ -1,4 +1,7 @@
-"""Turning detector readings into class scores, with no trained electronic weight."""
+"""Turning detector readings into class scores, with no trained electronic weight.
+
+Read noise can make a reading negative. Denominators take magnitudes, so scores keep their order and lie in [−1, 1].
+"""
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
@@ -7,15 +10,15 @@ from optisim.physics.numerics import safe_ratio
 
 
 def direct_scores(intensity: Float[ArrayLike, "*batch classes"]) -> Float[Array, "*batch classes"]:
-    """I / max(I). All zero in the dark."""
-    return safe_ratio(intensity, jnp.max(intensity, axis=-1, keepdims=True))
+    """I / max|I|. All zero in the dark."""
+    return safe_ratio(intensity, jnp.max(jnp.abs(intensity), axis=-1, keepdims=True))
 
 
 def differential_scores(
     plus: Float[ArrayLike, "*batch classes pairs"], minus: Float[ArrayLike, "*batch classes pairs"]
 ) -> Float[Array, "*batch classes"]:
-    """(I⁺ − I⁻) / (I⁺ + I⁻), averaged over each class's pairs. All zero in the dark."""
-    return safe_ratio(jnp.subtract(plus, minus), jnp.add(plus, minus)).mean(axis=-1)
+    """(I⁺ − I⁻) / (|I⁺| + |I⁻|), averaged over each class's pairs. All zero in the dark."""
+    return safe_ratio(jnp.subtract(plus, minus), jnp.abs(plus) + jnp.abs(minus)).mean(axis=-1)
 
 
 def class_scores(

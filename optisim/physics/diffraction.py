@@ -149,7 +149,7 @@ def light_from(
 def partly_coherent_light(
     field: Complex[Array, "*surfaces sources detectors"],
     images: Float[ArrayLike, "batch rows columns"],
-    length_pixels: float,
+    length_pixels: ArrayLike,
 ) -> Float[Array, "batch *surfaces detectors"]:
     """A Gaussian Schell-model source, whose pixels d apart have the coherence exp(−d²/2ℓ²).
 
@@ -157,7 +157,9 @@ def partly_coherent_light(
     """
     amplitude = safe_sqrt(images)
     _, rows, columns = amplitude.shape
-    in_y, in_x = (np.exp(-0.5 * (np.subtract.outer(*[np.arange(n)] * 2) / length_pixels) ** 2) for n in (rows, columns))
+    # A tenth of a pixel is already incoherent, and the floor keeps a length of zero finite.
+    length = jnp.maximum(jnp.abs(length_pixels), 0.01)
+    in_y, in_x = (jnp.exp(-0.5 * (np.subtract.outer(*[np.arange(n)] * 2) / length) ** 2) for n in (rows, columns))
     by_pixel = jnp.moveaxis(field, -1, -2).reshape(-1, rows, columns)
     parts = amplitude[:, None, None] * jnp.stack([by_pixel.real, by_pixel.imag])
     light = jnp.sum(parts * einsum("yv,brpvw,xw->brpyx", in_y, parts, in_x), axis=(1, 3, 4))

@@ -86,9 +86,16 @@ def detuning_for(
     weight: ArrayLike, coupling_in: ArrayLike, coupling_drop: ArrayLike, alpha: ArrayLike, *, balanced: bool = True
 ) -> Array:
     """|φ| at which a lone ring gives this weight, or this drop power if not `balanced`. NaN if none does."""
-    x, a, b, c = _shape(coupling_in, coupling_drop, alpha)
+    weight, (x, a, b, c) = jnp.asarray(weight), _shape(coupling_in, coupling_drop, alpha)
+    lowest, highest = ((a - b - s) / (c + s) if balanced else a / (c + s) for s in (4 * x, 0))
+    # The ends of the range are known only to rounding, which 1 − x amplifies in a narrow resonance.
+    rounding = 8 * jnp.finfo(highest.dtype).eps
+    relative = rounding / (1 - x)
+    below = rounding + relative * (1 + lowest) if balanced else relative * lowest
+    reachable = (weight >= lowest - below) & (weight <= highest + relative * (1 if balanced else highest))
     s = (a - b - weight * c) / (1 + weight) if balanced else a / weight - c
-    return 2 * jnp.arcsin(jnp.sqrt(s / (4 * x)))
+    sine_squared = jnp.where(weight <= lowest, 1, jnp.where(weight >= highest, 0, jnp.clip(s / (4 * x), 0, 1)))
+    return jnp.where(reachable, 2 * jnp.arcsin(jnp.sqrt(sine_squared)), jnp.nan)
 
 
 def free_spectral_range_um(wavelength_um: Number, radius_um: Number, n_group: float) -> Number:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
 T = TypeVar("T")
@@ -75,7 +76,7 @@ def rounded(value: ArrayLike, step: ArrayLike) -> Array:
 
 def is_on(size: Any) -> bool:
     """Whether an imperfection must be computed. A plain zero switches it off; a traced size never does."""
-    return isinstance(size, jax.Array) or bool(size)
+    return isinstance(size, jax.Array) or bool(np.any(size))
 
 
 def salted(key: Array, data: Array) -> Array:

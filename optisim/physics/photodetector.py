@@ -2,14 +2,17 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from optisim.physics.numerics import is_on, rounded, safe_sqrt, straight_through
+from optisim.physics.numerics import is_on, safe_sqrt, straight_through
 
 PLANCK_C_PJ_UM = 1.986446e-7
 # Counts of a smaller mean are drawn exactly. Above it, a skewed Gaussian is within 0.1% in every probability.
 EXACT_BELOW = 20
+# The converter's black level, in standard deviations of the read noise.
+BLACK_LEVEL = 5
 
 
 def photon_energy_pj(wavelength_um: float) -> float:
@@ -34,20 +37,39 @@ def detect(
     key: PRNGKeyArray,
     electrons: ArrayLike,
     *,
-    read_noise_e: float = 0.0,
-    dark_e: float = 0.0,
-    full_well_e: float = 0.0,
-    adc_bits: int = 0,
+    read_noise_e: ArrayLike = 0.0,
+    dark_e: ArrayLike = 0.0,
+    full_well_e: ArrayLike = 0.0,
+    adc_bits: ArrayLike = 0,
 ) -> Array:
-    """One reading, in electrons, of detectors that expect `electrons` from the light.
+    """One reading, in electrons, of detectors that expect `electrons` from the light. Any setting may be traced.
 
-    Dark current adds `dark_e` and its shot noise. A `full_well_e` saturates, and is the converter's full scale.
+    Dark current adds `dark_e` and its shot noise. The sensor has a black level, which is taken off again, so read
+    noise has no bias and can make a reading negative. A `full_well_e` saturates. The converter's codes run from the
+    black level below zero up to the full well, with one at zero. A setting of 0 is off.
     """
+    settings = {"read_noise_e": read_noise_e, "dark_e": dark_e, "full_well_e": full_well_e, "adc_bits": adc_bits}
+    known = {name: np.asarray(value) for name, value in settings.items() if not isinstance(value, jax.core.Tracer)}
+    for name in (name for name, value in known.items() if not np.all(value >= 0)):
+        raise ValueError(f"{name} must be at least 0, not {known[name].min()}")
+    if np.any(known.get("adc_bits", 0)) and not np.all(known.get("full_well_e", 1)):
+        raise ValueError("adc_bits needs a full_well_e, which is the converter's full scale")
+
     shot, read = jax.random.split(key)
     reading = shot_noise(shot, jnp.asarray(electrons, float) + dark_e)
     if is_on(read_noise_e):
-        reading = jnp.maximum(reading + read_noise_e * jax.random.normal(read, reading.shape), 0)
-    if adc_bits and not full_well_e:
-        raise ValueError("adc_bits needs a full_well_e, which is the converter's full scale")
-    reading = jnp.minimum(reading, full_well_e) if full_well_e else reading
-    return rounded(reading, full_well_e / (2**adc_bits - 1)) if adc_bits else reading
+        reading += read_noise_e * jax.random.normal(read, reading.shape)
+    if is_on(full_well_e):
+        reading = jnp.minimum(reading, jnp.where(jnp.greater(full_well_e, 0), full_well_e, jnp.inf))
+    if is_on(adc_bits):
+        digitised = _digitised(reading, *map(jnp.asarray, (read_noise_e, full_well_e, adc_bits)))
+        reading = jnp.where(jnp.greater(adc_bits, 0), digitised, reading)
+    return reading
+
+
+def _digitised(reading: Array, read_noise_e: Array, full_well_e: Array, bits: Array) -> Array:
+    """The nearest of 2^bits codes. With no full well, which traced settings cannot be refused for, it is NaN."""
+    steps, black_e = 2.0**bits - 1, BLACK_LEVEL * read_noise_e
+    below_zero = jnp.minimum(jnp.round(steps * black_e / (full_well_e + black_e)), steps - 1)
+    step = full_well_e / (steps - below_zero)
+    return straight_through(reading, jnp.maximum(jnp.round(reading / step), -below_zero) * step)
