@@ -12,9 +12,7 @@ from optisim.physics.grids import filled_square, grid_points, square_side
 from optisim.physics.propagation import plan_dense
 from optisim.physics.waves import Wave
 
-pytestmark = pytest.mark.optimised
-
-pytestmark = pytest.mark.usefixtures("strict")
+pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("strict")]
 intensity = jax.jit(diffraction.detector_intensity)
 
 
@@ -155,3 +153,19 @@ def test_the_coherence_length_can_be_traced(rng):
         return light(field, images, length).sum()
 
     assert jax.grad(total)(1.0) == pytest.approx((total(1.01) - total(0.99)) / 0.02, rel=0.01)
+
+
+@pytest.mark.parametrize("method", ["auto", "dense", "plane"])
+def test_fully_incoherent_light_is_absorbed(method):
+    points = grid_points((2, 2), 20.0, -50.0), grid_points((4, 4), 10.0), grid_points((1, 1), 10.0, 80.0)
+
+    def light(phase):
+        if method == "plane":
+            plane = diffraction.plan_plane(*points, 10.0, coherence="fully-incoherent")
+            return diffraction.plane_intensity(plane, phase, np.ones(4)).sum()
+        geometry = diffraction.plan_geometry(*points, 10.0, coherence="fully-incoherent", method=method)
+        return intensity(geometry, phase, np.ones((1, 4))).sum()
+
+    phase = np.linspace(0, 6, 16) + 0j
+    assert light(phase + 200j * (np.arange(16) < 8)) / light(phase) == pytest.approx(0.5, rel=1e-5)
+    assert light(phase + 1j * np.log(2)) / light(phase) == pytest.approx(0.25, rel=1e-5)  # half of the field

@@ -20,7 +20,7 @@ from optisim.physics.propagation import CHUNK_ENTRIES, Propagator, plan_dense, p
 from optisim.physics.waves import Wave
 
 # "incoherent": sources add as intensities and apertures as fields. "coherent": both add as fields.
-# "fully-incoherent": both add as intensities, so the phases have no effect.
+# "fully-incoherent": both add as intensities, so only the apertures' absorption has an effect.
 Coherence = Literal["incoherent", "coherent", "fully-incoherent"]
 Method = Literal["auto", "fft", "dense"]
 
@@ -97,13 +97,17 @@ def plan_geometry(
 
 
 def transmission_parts(phase_rad: ArrayLike, coherence: Coherence) -> tuple[Array, Array]:
-    """The real and imaginary parts of exp(iφ). An imaginary part of φ is absorption."""
+    """The real and imaginary parts of exp(iφ). An imaginary part of φ is absorption.
+
+    Fully incoherent light adds as intensity, so for it they are those of |exp(iφ)|².
+    """
     phase = jnp.asarray(jnp.real(phase_rad), float) * (coherence != "fully-incoherent")
     cos, sin = jnp.cos(phase), jnp.sin(phase)
     # Dividing by one keeps XLA from recomputing the cosines and sines once for every detector.
     one = jax.lax.stop_gradient(cos**2 + sin**2)
     if jnp.iscomplexobj(phase_rad):
-        one *= jnp.exp(jnp.imag(phase_rad) * (coherence != "fully-incoherent"))
+        passed = jnp.exp(-jnp.imag(phase_rad) * (2 if coherence == "fully-incoherent" else 1))
+        cos, sin = passed * cos, passed * sin
     return cos / one, sin / one
 
 
@@ -119,7 +123,7 @@ def transfer_field(
 
 
 def transfer_matrix(
-    geometry: Geometry, phase_rad: Float[ArrayLike, "*surfaces apertures"]
+    geometry: Geometry, phase_rad: Inexact[ArrayLike, "*surfaces apertures"]
 ) -> Float[Array, "*surfaces sources detectors"]:
     """T: the intensity at each detector from a unit source."""
     return _to_intensity(transfer_field(geometry, phase_rad), geometry.coherence)
@@ -130,7 +134,9 @@ def _to_intensity(field: Array, coherence: Coherence) -> Array:
 
 
 def detector_intensity(
-    geometry: Geometry, phase_rad: Float[ArrayLike, "*surfaces apertures"], intensity: Float[ArrayLike, "batch sources"]
+    geometry: Geometry,
+    phase_rad: Inexact[ArrayLike, "*surfaces apertures"],
+    intensity: Float[ArrayLike, "batch sources"],
 ) -> Float[Array, "batch *surfaces detectors"]:
     """What the detectors behind each surface read, for a batch of source intensities."""
     return light_from(transfer_field(geometry, phase_rad), intensity, geometry.coherence)
@@ -196,7 +202,7 @@ def plan_plane(
 
 
 def plane_intensity(
-    plane: PlaneGeometry, phase_rad: Float[ArrayLike, "*layers apertures"], intensity: Float[ArrayLike, " sources"]
+    plane: PlaneGeometry, phase_rad: Inexact[ArrayLike, "*layers apertures"], intensity: Float[ArrayLike, " sources"]
 ) -> Float[Array, " points"]:
     """The intensity over the whole detector plane for one image, a few sources at a time.
 
