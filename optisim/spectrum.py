@@ -1,5 +1,7 @@
 """The spectrum of a ring bank that is described in a TOML file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,15 @@ from optisim.physics import microring
 from optisim.report import figures
 from optisim.runs.files import check_target, write_csv
 from optisim.settings import Settings, read_toml, setting
+
+
+@contextmanager
+def _as_user_error() -> Iterator[None]:
+    """The physics refuses with a plain `ValueError`, which the command would show as a traceback."""
+    try:
+        yield
+    except ValueError as error:
+        raise OptisimError(str(error)) from error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +46,9 @@ class BankFile(Settings):
         for name in ("wavelength_um", "radius_um"):
             if not getattr(self, name):
                 raise OptisimError(f"{name} is missing or empty")
+        with _as_user_error():
+            for name in ("wavelength_um", "channel_um", "center_wavelength_um"):
+                microring.check_wavelengths(name, getattr(self, name))
         rings = len(self.radius_um)
         lengths = dict.fromkeys(("coupling_in", "coupling_drop"), rings) | dict.fromkeys(
             ("through_bus_um", "drop_bus_um"), rings - 1
@@ -63,12 +77,13 @@ class BankFile(Settings):
             self.drop_bus_um,
         )
         with jax.enable_x64(True):
-            bank = microring.plan_bank(
-                *map(np.array, lists),
-                waveguide=microring.Waveguide(self.center_wavelength_um, self.n_eff, self.n_group),
-                ring_loss_db_cm=self.ring_loss_db_cm,
-                bus_loss_db_cm=self.bus_loss_db_cm,
-            )
+            with _as_user_error():
+                bank = microring.plan_bank(
+                    *map(np.array, lists),
+                    waveguide=microring.Waveguide(self.center_wavelength_um, self.n_eff, self.n_group),
+                    ring_loss_db_cm=self.ring_loss_db_cm,
+                    bus_loss_db_cm=self.bus_loss_db_cm,
+                )
             tuning = np.array(self.tuning_phase_rad or np.zeros(len(self.radius_um)))
             through, drop = np.abs(jax.jit(microring.bank_fields)(bank, tuning)) ** 2
         return {"wavelength_um": np.array(self.wavelength_um), "through": through, "drop": drop}

@@ -283,3 +283,27 @@ def test_the_ends_of_a_rings_range_have_a_detuning(rng, balanced):
         np.testing.assert_allclose(drop_again - balanced * through_again, weight, atol=3e-4)
         assert np.median(np.abs(found - detuning)) < 0.02
         assert np.isnan(microring.detuning_for(weight + beyond, k1, k2, alpha, balanced=balanced)).all()
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"wavelength_um": [1550.0, 1551.0]},
+        {"wavelength_um": [1.55e-6]},
+        {"channel_um": [1550.0, 1551.0]},
+        {"center_wavelength_um": 1550.0},
+        {"radius_um": [6e-6]},
+    ],
+)
+def test_lengths_in_other_units_are_refused(refused, tmp_path, wrong):
+    bank = {"wavelength_um": [1.55], "radius_um": [6.0], "coupling_in": [0.1], "coupling_drop": [0.1]} | wrong
+    (tmp_path / "b.toml").write_text("".join(f"{name} = {value}\n" for name, value in bank.items()))
+    message = refused("spectrum", tmp_path / "b.toml", "--to", tmp_path / "s.csv")
+    assert f"{next(iter(wrong))} has" in message
+    assert "units" in message
+
+
+def test_a_bank_is_planned_in_micrometres():
+    ring = np.array([6.0]), np.array([0.1]), np.array([0.1]), np.zeros(0), np.zeros(0)
+    with pytest.raises(ValueError, match="1550 nm is 1"):
+        microring.plan_bank(np.array([1550.0]), *ring)

@@ -113,7 +113,7 @@ CASES = [metasurfaces, light_fields, rings, grids, detectors, polarizers]
 # These take sizes or plain numbers, and run on the host or within the functions above.
 NOT_ON_ARRAYS = {
     *("as_points", "absolute_gain", "photon_energy_pj", "neighbourhood", "spanning_counts", "standard_patterns"),
-    *("fit_sigmoid", "word_count", "used_bits", "trimmed", "random_words", "share_of"),
+    *("fit_sigmoid", "word_count", "used_bits", "trimmed", "random_words", "share_of", "check_wavelengths"),
 }
 
 

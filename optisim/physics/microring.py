@@ -5,6 +5,7 @@ passes √(1−K) and crosses i√K. `detuning` is the round-trip phase less a w
 round trip's field transmission.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float
 
-from optisim.physics.numerics import einsum, power, pytree, safe_sqrt
+from optisim.physics.numerics import einsum, power, pytree, require_shape, safe_sqrt
 
 # Plain arithmetic, which gives floats for floats and arrays for arrays.
 Number = Any
+# From the ultraviolet to the far infrared. The same light in nm, mm or m falls outside.
+WAVELENGTHS_UM = 0.1, 100.0
+
+
+def check_wavelengths(name: str, wavelength_um: ArrayLike | Sequence[float]) -> None:
+    """Refuse wavelengths that cannot be in micrometres."""
+    values, (low, high) = np.asarray(wavelength_um, np.float64), WAVELENGTHS_UM
+    for value in values[~((values >= low) & (values <= high))]:
+        raise ValueError(
+            f"{name} has {value:g}, outside {low:g} to {high:g} µm. Check its units: they are micrometres, "
+            "so 1550 nm is 1.55"
+        )
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,9 @@ class Waveguide:
     center_wavelength_um: float = 1.55
     n_eff: float = 2.4
     n_group: float = 4.2
+
+    def __post_init__(self) -> None:
+        check_wavelengths("center_wavelength_um", self.center_wavelength_um)
 
     def wavenumber(self, wavelength_um: np.ndarray | float) -> np.ndarray:
         """Phase per micrometre, with an index that is linear in wavelength."""
@@ -150,7 +166,21 @@ def plan_bank(
     bus_loss_db_cm: float = 3.0,
 ) -> Bank:
     """The through bus runs from ring 0 to the last and the drop bus back, with ports at the outer couplers."""
-    wavenumber = waveguide.wavenumber(np.asarray(wavelength_um))
+    check_wavelengths("wavelength_um", wavelength_um)
+    wavenumber, rings = waveguide.wavenumber(np.asarray(wavelength_um)), np.size(radius_um)
+    if not 2 * np.pi * np.min(radius_um) * waveguide.n_eff >= np.min(wavelength_um):
+        raise ValueError(
+            f"radius_um has {np.min(radius_um):g}, a ring shorter than one wavelength. "
+            "Check its units: they are micrometres"
+        )
+    for name, values, count in (
+        ("coupling_in", coupling_in, rings),
+        ("coupling_drop", coupling_drop, rings),
+        ("through_bus_um", through_bus_um, rings - 1),
+        ("drop_bus_um", drop_bus_um, rings - 1),
+    ):
+        if np.size(values) != count:
+            raise ValueError(f"{name} has {np.size(values)} values, but the {rings} rings of radius_um need {count}")
 
     def guide(length_um: np.ndarray, loss_db_cm: float) -> Array:
         return jnp.asarray(
@@ -174,6 +204,7 @@ def bank_fields(
         echoes = _reciprocal(1 - d * returning)
         return (t * through_bus * through * echoes, d + t * u * returning * echoes), None
 
+    require_shape("tuning_rad", tuning_rad, ..., len(bank.half_ring))
     turns = jnp.exp(0.5j * jnp.moveaxis(jnp.asarray(tuning_rad), -1, 0))
     empty = jnp.zeros((*turns.shape[1:], bank.half_ring.shape[1]), jnp.result_type(turns, bank.half_ring))
     rings = turns, bank.half_ring, bank.through_bus, bank.drop_bus, bank.coupling_in, bank.coupling_drop
@@ -198,6 +229,7 @@ def solve_tuning(
     iterations: int = 40,
 ) -> Float[Array, " rings"]:
     """Tune all rings together by Levenberg–Marquardt. Gives the nearest it can; the caller checks the miss."""
+    require_shape("target", target, bank.half_ring.shape[1])
 
     def miss(tuning: Array) -> Array:
         return bank_weights(bank, tuning, balanced=balanced) - target

@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import partial
+from types import EllipsisType
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -43,6 +44,13 @@ def pytree(cls: type[T]) -> type[T]:
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_names, unflatten, flatten)
     return cls
+
+
+def require_shape(name: str, array: Any, *shape: int | EllipsisType) -> None:
+    """Refuse an array that broadcasting or clamped indices would let through. A first `...` is any leading axes."""
+    given, sizes = np.shape(array), tuple(size for size in shape if size is not ...)
+    if (given[-len(sizes) :] if ... in shape else given) != sizes:
+        raise ValueError(f"{name} must have the shape {str(shape).replace('Ellipsis', '...')}, not {given}")
 
 
 def power(field: Array) -> Array:
