@@ -1,4 +1,4 @@
-"""The public physics gives under `vmap` and `pmap` what it gives one input at a time."""
+"""The public physics gives under `vmap` and `pmap` what it gives one input at a time, and refuses misfits."""
 
 import inspect
 from functools import partial
@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from optisim.layers.lightfield import LightFieldNetwork
+from optisim.layers.metasurface import Metasurface
+from optisim.layers.percolation import PercolationLayer
 from optisim.layers.ring_chip import RingChip
 from optisim.physics import (
     activations,
@@ -138,3 +141,46 @@ def test_no_public_function_is_left_out():
                 and getattr(function, "__module__", "") == module.__name__
             ):
                 assert name.startswith(("_", "plan_")) or name in NOT_ON_ARRAYS or f"{short}.{name}" in called, name
+
+
+def misfits():
+    """Calls whose arguments do not belong together, by a word of their refusal."""
+    bench, ones = lightfield.Bench(side=4), jnp.ones
+    panels, neuron_um = lightfield.plan_panels(bench, 2), bench.panel_neurons(3)
+    geometry, plane = diffraction.plan_geometry(*POINTS, 10.0), diffraction.plan_plane(*POINTS, 10.0)
+    layers, field, chip = stack.plan_stack(*POINTS, 10.0), ones((4, 2), complex), RingChip(rings=3)
+    wired = {"wiring": {"input": np.full((1, 5, 5), 9)}, "params": {"weight": ones((1, 5, 5))}}
+    # These skip the tests' own check of the annotations, which users do not have.
+    plain = inspect.unwrap
+    yield "controls", lambda: lightfield.transfer_matrix(panels, ones((1, 4, 4)))
+    yield "controls", lambda: lightfield.transfer_matrix(panels, ones((3, 4, 4)))
+    yield "controls", lambda: lightfield.transfer_matrix(lightfield.plan_loose(bench, neuron_um), ones(10))
+    yield "between the sources", lambda: lightfield.plan_loose(bench, 2 * neuron_um)
+    yield "shift_um", lambda: lightfield.shifted_panels(panels, bench, ones((3, 2)))
+    yield "cells a side", lambda: lightfield.shifted_panels(panels, lightfield.Bench(side=5), ones((2, 2)))
+    yield "do not fit", lambda: LightFieldNetwork((4, 4, 3), (1,)).init(KEY, None, ones((1, 3, 4, 4)))
+    for option in ({"layers": 3}, {"train_apertures": True}, {"train_detectors": True}):
+        yield "need a Stack", partial(Metasurface(**option).init, KEY, geometry, ones((1, 4)))
+    yield "coherence", lambda: plain(diffraction.light_from)(field, ones((1, 4)), "Coherent")
+    yield "method", lambda: plain(diffraction.plan_geometry)(*POINTS, 10.0, method="direct")
+    yield "intensity", lambda: plain(diffraction.light_from)(field, ones((1, 1)), "incoherent")
+    yield "4 sources", lambda: diffraction.partly_coherent_light(field, ones((1, 1, 2)), 1.0)
+    yield "phase_rad", lambda: diffraction.plane_intensity(plane, ones(1), ones(4))
+    yield "intensity", lambda: diffraction.plane_intensity(plane, ones(16), ones(8))
+    yield "layer_spacing_um", lambda: diffraction.plane_intensity(plane, ones((2, 16)), ones(4))
+    yield "positive", lambda: stack.plan_stack(*POINTS, -10.0)
+    yield "phase_rad", lambda: stack.stack_field(layers, ones((1, 1, 1)))
+    yield "aperture_um", lambda: stack.moved(layers, ones((1, 2)), None)
+    yield "of only 4", lambda: detection.class_scores(ones(4), np.array([[0], [1]]), np.array([[2], [4]]))
+    yield "minus", lambda: plain(detection.differential_scores)(ones((2, 3)), ones((2, 1)))
+    yield "coupling_in", lambda: microring.plan_bank(np.array([1.55]), np.ones(2), *np.ones((4, 1)))
+    yield "tuning_rad", lambda: microring.bank_fields(chip.bank(), ones(2))
+    yield "target", lambda: microring.solve_tuning(chip.bank(), ones(1), ones(3))
+    yield "target", lambda: chip.program(ones((2, 1)), ones((2, 3)))
+    yield "only 4 inputs", lambda: PercolationLayer(1).apply(wired, KEY, ones((1, 4)))
+
+
+def test_arguments_that_do_not_belong_together_are_refused():
+    for word, call in misfits():
+        with pytest.raises(ValueError, match=word):
+            call()

@@ -1,5 +1,6 @@
 """A network of light-field layers. One device serves them all, with other controls for each."""
 
+import math
 from typing import Any
 
 import flax.linen as nn
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from optisim.errors import OptisimError
 from optisim.layers.device import Device, weighted_sums
 from optisim.physics.lightfield import x_activation
 from optisim.physics.numerics import safe_ratio, straight_through
@@ -68,6 +70,9 @@ class LightFieldNetwork(nn.Module):
 
     def hidden_layers(self, device: Device, images: Array, measure: bool = False) -> Array:
         """The image that the last layer shows. `measure` normalises by this batch, and keeps its statistics."""
+        given, frame = ([size for size in shape if size > 1] for shape in (jnp.shape(images)[1:], self.frame_shape))
+        if given not in (frame, [math.prod(frame)]):
+            raise OptisimError(f"images of shape {jnp.shape(images)[1:]} do not fit frames of {self.frame_shape}")
         shown = jnp.reshape(images, (len(images), *self.frame_shape))
         for i, relay in enumerate(self.relays):
             shown = relay(self.output_gain[i] * device(self.input_gain[i] * shown, self.controls[i]), measure)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.tree_util import GetAttrKey
 from jaxtyping import Array, Complex, Float, PyTree
 
+from optisim.errors import OptisimError
 from optisim.physics.diffraction import Geometry, light_from, transfer_field
 from optisim.physics.sharding import device_count, in_parts
 from optisim.physics.stack import Stack, moved, stack_field
@@ -39,7 +40,14 @@ class Metasurface(nn.Module):
     ) -> Complex[Array, "surfaces sources detectors"]:
         """`as_made` turns the trained phases into those that the light meets."""
         random = nn.initializers.uniform(2 * jnp.pi, float)
+        if min(self.surfaces, self.layers) < 1:
+            raise OptisimError(f"surfaces and layers must be at least 1, not {self.surfaces} and {self.layers}")
         if isinstance(geometry, Geometry):
+            if self.layers > 1 or self.train_apertures or self.train_detectors:
+                raise OptisimError(
+                    "a Geometry is one layer with fixed positions: "
+                    "layers, train_apertures and train_detectors need a Stack, from plan_stack"
+                )
             phase = as_made(self.param("phase_rad", random, (self.surfaces, geometry.apertures)))
             return _on_devices(transfer_field, geometry, phase)
 

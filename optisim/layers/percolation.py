@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from optisim.errors import OptisimError
 from optisim.physics import bitstreams
 from optisim.physics.bitstreams import ONES, Stream
 from optisim.physics.numerics import is_on, straight_through, stuck
@@ -56,6 +58,9 @@ class PercolationLayer(nn.Module):
             return 1 - THRESHOLDS[self.connectivity] + jax.random.uniform(key, shape, minval=-0.25, maxval=0.25)
 
         wiring = self.variable("wiring", "input", wire).value
+        # JAX would read the last input in place of those that are missing.
+        if not isinstance(wiring, jax.core.Tracer) and (highest := np.asarray(wiring).max()) >= count:
+            raise OptisimError(f"the layer is wired to input {highest}, but was given only {count} inputs")
         weight = self.param("weight", near_threshold, (self.neurons, *self.grid))
         sticking = jax.random.fold_in(key, 1)
         if isinstance(inputs, Stream):

@@ -14,7 +14,7 @@ from optisim.errors import OptisimError
 from optisim.layers.convolution import convolve
 from optisim.physics import microring
 from optisim.physics.grids import centred
-from optisim.physics.numerics import matmul, rounded, straight_through
+from optisim.physics.numerics import matmul, require_shape, rounded, straight_through
 from optisim.settings import Settings, setting
 
 # A calibrated weight that is further than this from its target counts as not reached.
@@ -131,6 +131,7 @@ class RingChip(Settings):
     @partial(jax.jit, static_argnames=("self", "balanced"))
     def program(self, target: Float[Array, "banks rings"], scatter_rad: Array, *, balanced: bool = True) -> Programmed:
         """Heater powers for target weights. Whatever is out of reach shows in `miss` and `unreached`."""
+        require_shape("target", target, len(target), self.rings)
         bank, ring = self.bank(), (self.coupling, self.coupling, self.alpha)
         target = jax.lax.stop_gradient(jnp.asarray(target, float))
         alone = microring.detuning_for(target, *ring, balanced=balanced)

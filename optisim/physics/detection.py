@@ -3,10 +3,12 @@
 Read noise can make a reading negative. Denominators take magnitudes, so scores keep their order and lie in [−1, 1].
 """
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from optisim.physics.numerics import safe_ratio
+from optisim.physics.numerics import require_shape, safe_ratio
 
 
 def direct_scores(intensity: Float[ArrayLike, "*batch classes"]) -> Float[Array, "*batch classes"]:
@@ -18,6 +20,7 @@ def differential_scores(
     plus: Float[ArrayLike, "*batch classes pairs"], minus: Float[ArrayLike, "*batch classes pairs"]
 ) -> Float[Array, "*batch classes"]:
     """(I⁺ − I⁻) / (|I⁺| + |I⁻|), averaged over each class's pairs. All zero in the dark."""
+    require_shape("minus", minus, *np.shape(plus))
     return safe_ratio(jnp.subtract(plus, minus), jnp.abs(plus) + jnp.abs(minus)).mean(axis=-1)
 
 
@@ -27,6 +30,11 @@ def class_scores(
     minus: Int[ArrayLike, "classes _"],
 ) -> Float[Array, "*batch classes"]:
     """Scores from the detectors that `plus` and `minus` list. With no `minus` columns, detection is direct."""
+    detectors = intensity.shape[-1]
+    for listed in (np.asarray(index) for index in (plus, minus) if not isinstance(index, jax.core.Tracer)):
+        # JAX would read the last detector in place of one that does not exist.
+        if np.any((listed >= detectors) | (listed < -detectors)):
+            raise ValueError(f"plus and minus list detectors {listed.min()} to {listed.max()}, of only {detectors}")
     if jnp.size(minus) == 0:
         return direct_scores(intensity[..., plus].sum(axis=-1))
     return differential_scores(intensity[..., plus], intensity[..., minus])

@@ -7,7 +7,7 @@ For source s, aperture k and detector p, with κ = 2π/λ:
 The sum is taken backwards, from the few detectors to the many sources, which reciprocity allows.
 """
 
-from typing import Literal
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float, Inexact
 
 from optisim.physics.mirror import MirrorSum, plan_mirror_sum
-from optisim.physics.numerics import einsum, power, pytree, safe_sqrt, static, straight_through
+from optisim.physics.numerics import einsum, power, pytree, require_shape, safe_sqrt, static, straight_through
 from optisim.physics.propagation import CHUNK_ENTRIES, Propagator, plan_dense, plan_propagation
 from optisim.physics.waves import Wave
 
@@ -60,9 +60,13 @@ class PlaneGeometry:
     coherence: Coherence = static()
 
 
+def _require_choice(name: str, value: str, choices: object) -> None:
+    if value not in get_args(choices):
+        raise ValueError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
+
+
 def _waves(wavelength_um: float, coherence: Coherence) -> tuple[Wave, Wave]:
-    if not wavelength_um > 0:
-        raise ValueError(f"wavelength_um must be positive, not {wavelength_um}")
+    _require_choice("coherence", coherence, Coherence)
     incoming, outgoing = Wave(wavelength_um), Wave(wavelength_um, obliquity=1)
     return (incoming.squared(), outgoing.squared()) if coherence == "fully-incoherent" else (incoming, outgoing)
 
@@ -87,6 +91,7 @@ def plan_geometry(
 
     "fft" skips the matrix-product form of the transform, and still sums densely off regular grids.
     """
+    _require_choice("method", method, Method)
     source, aperture, detector = as_points(source_um, aperture_um, detector_um)
     incoming, outgoing = _waves(wavelength_um, coherence)
     fields = outgoing.table(detector, aperture)
@@ -147,6 +152,8 @@ def light_from(
     intensity: Float[ArrayLike, "batch sources"],
     coherence: Coherence,
 ) -> Float[Array, "batch *surfaces detectors"]:
+    _require_choice("coherence", coherence, Coherence)
+    require_shape("intensity", intensity, ..., field.shape[-2])
     if coherence == "coherent":
         return power(einsum("bs,...sp->b...p", safe_sqrt(intensity), field))
     return einsum("bs,...sp->b...p", intensity, _to_intensity(field, coherence))
@@ -163,6 +170,8 @@ def partly_coherent_light(
     """
     amplitude = safe_sqrt(images)
     _, rows, columns = amplitude.shape
+    if rows * columns != field.shape[-2]:
+        raise ValueError(f"the images have {rows}×{columns} pixels, but the field has {field.shape[-2]} sources")
     # A tenth of a pixel is already incoherent, and the floor keeps a length of zero finite.
     length = jnp.maximum(jnp.abs(length_pixels), 0.01)
     in_y, in_x = (jnp.exp(-0.5 * (np.subtract.outer(*[np.arange(n)] * 2) / length) ** 2) for n in (rows, columns))
@@ -208,6 +217,8 @@ def plane_intensity(
 
     Behind several layers it lacks the factor (A/λ)² of each gap.
     """
+    require_shape("phase_rad", phase_rad, *np.shape(phase_rad)[:-1][-1:], len(plane.aperture))
+    require_shape("intensity", intensity, len(plane.source))
     first, *later = jnp.atleast_2d(jax.lax.complex(*transmission_parts(phase_rad, plane.coherence)))
     size = min(len(plane.source), 16, max(1, CHUNK_ENTRIES // len(plane.aperture)))
     padding = -len(plane.source) % size
@@ -219,7 +230,8 @@ def plane_intensity(
     def contribution(source: Array, weight: Array) -> Array:
         field = plane.incoming.between(source, plane.aperture) * first
         for layer in later:
-            assert plane.gap, "several layers need a layer_spacing_um"
+            if plane.gap is None:
+                raise ValueError("several layers need a layer_spacing_um")
             field = plane.gap(field) * layer
         field = plane.propagator(field)
         if coherent:

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from optisim.physics.diffraction import as_points
 from optisim.physics.grids import centred, grid_points
-from optisim.physics.numerics import matmul, pytree, static
+from optisim.physics.numerics import matmul, pytree, require_shape, static
 from optisim.physics.polarization import malus
 from optisim.physics.sharding import split
 
@@ -91,6 +92,10 @@ class Panels:
     leakage: float = static()
     shared_polarizers: bool = static()
 
+    @property
+    def control_shape(self) -> tuple[int, ...]:
+        return len(self.in_y), self.in_y.shape[-1], self.in_x.shape[-1]
+
     def along_rays(self, controls: Array) -> Array:
         if self.shared_polarizers:
             return malus(sum(map(sample_panel, controls, self.in_y, self.in_x)), self.leakage)
@@ -104,6 +109,7 @@ class LooseNeurons:
     gain: Float[Array, "pairs pairs"]
     ray: Int[Array, " crossings"]
     neuron: Int[Array, " crossings"]
+    control_shape: tuple[int, ...] = static()
     leakage: float = static()
     shared_polarizers: bool = static()
 
@@ -139,12 +145,17 @@ def sample_panel(
 
 def plan_panels(bench: Bench, panels: int, *, leakage: float = 0.0, shared_polarizers: bool = False) -> Panels:
     """With `shared_polarizers`, one pair of polarisers encloses all cells, and their rotations add."""
+    if panels < 1:
+        raise ValueError(f"panels must be at least 1, not {panels}")
     weights = crossing_weights(bench.crossings(panels), bench.side)
     return Panels(jnp.asarray(bench.ray_gain()), weights, weights, leakage, shared_polarizers)
 
 
 def shifted_panels(array: Panels, bench: Bench, shift_um: Float[Array, "panels 2"]) -> Panels:
     """The panels moved by (x, y). A ray that then misses a panel's cells meets its opaque frame."""
+    require_shape("shift_um", shift_um, len(array.in_y), 2)
+    if array.control_shape[1] != bench.side:
+        raise ValueError(f"the panels have {array.control_shape[1]} cells a side, but the bench has {bench.side}")
     crossing = bench.crossings(len(shift_um))
     in_x, in_y = (crossing_weights(crossing - shift[:, None] / bench.pitch_um, bench.side) for shift in shift_um.T)
     return replace(array, in_y=in_y, in_x=in_x)
@@ -154,6 +165,9 @@ def plan_loose(
     bench: Bench, neuron_um: np.ndarray, *, leakage: float = 0.0, shared_polarizers: bool = False
 ) -> LooseNeurons:
     """Neurons of one pitch a side, centred on (x, y, z) and facing the axis."""
+    depth_um = as_points(neuron_um)[0][:, 2]
+    if depth_um.min() < 0 or depth_um.max() > bench.depth_um:
+        raise ValueError(f"neurons must lie between the sources at z = 0 and the detectors at {bench.depth_um:g} µm")
     gain, (source, detector) = bench.ray_gain(), bench.pairs()
     rays = []
     for x, y, z in np.asarray(neuron_um, np.float64) / [bench.pitch_um, bench.pitch_um, bench.depth_um]:
@@ -164,7 +178,7 @@ def plan_loose(
     ray, neuron = np.concatenate(rays), np.repeat(np.arange(len(rays), dtype=np.int32), list(map(len, rays)))
     order = np.argsort(ray, kind="stable")
     return LooseNeurons(
-        jnp.asarray(gain), jnp.asarray(ray[order]), jnp.asarray(neuron[order]), leakage, shared_polarizers
+        jnp.asarray(gain), jnp.asarray(ray[order]), jnp.asarray(neuron[order]), (len(rays),), leakage, shared_polarizers
     )
 
 
@@ -176,6 +190,7 @@ def rays_to_matrix(rays: Float[Array, "pairs pairs"]) -> Float[Array, "sources d
 
 def transfer_matrix(array: NeuronArray, controls: Float[ArrayLike, "*cells"]) -> Float[Array, "sources detectors"]:
     """T for controls in [0, 1], of shape (panels, side, side) or (neurons,). Planes are in row-major order."""
+    require_shape("controls", controls, *array.control_shape)
     return rays_to_matrix(array.gain * array.along_rays(jnp.asarray(controls)))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float, Inexact
 
 from optisim.physics.diffraction import as_points, transmission_parts
-from optisim.physics.numerics import pytree
+from optisim.physics.numerics import pytree, require_shape
 from optisim.physics.propagation import ChunkedPropagator, Propagator, plan_propagation
 from optisim.physics.waves import Wave
 
@@ -59,6 +59,10 @@ def moved(
     source, aperture, behind, detector = stack.points
     gain = 1 / stack.wavelength_um
 
+    for name, by_um, points in (("aperture_um", aperture_um, aperture), ("detector_um", detector_um, detector)):
+        if by_um is not None:
+            require_shape(name, by_um, len(points), 2)
+
     def shifted(points: Array, by_um: Array | None) -> Array:
         return points if by_um is None else points.at[:, 1, :2].add(by_um * gain)
 
@@ -74,6 +78,7 @@ def stack_field(
     stack: Stack, phase_rad: Inexact[ArrayLike, "surfaces layers apertures"]
 ) -> Complex[Array, "surfaces sources detectors"]:
     """The field at each detector from a unit source, summed backwards through the layers."""
+    require_shape("phase_rad", phase_rad, ..., stack.outgoing.shape[-1])
     transmission = jax.lax.complex(*transmission_parts(phase_rad, "incoherent"))
     surfaces, layers, apertures = transmission.shape
     fields = transmission[:, -1, None] * stack.outgoing

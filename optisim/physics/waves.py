@@ -17,6 +17,10 @@ class Wave:
     falloff: int = 1
     has_phase: bool = True
 
+    def __post_init__(self) -> None:
+        if not self.wavelength_um > 0:
+            raise ValueError(f"wavelength_um must be positive, not {self.wavelength_um}")
+
     def squared(self) -> "Wave":
         """The wave's intensity, as a wave without phase."""
         return Wave(self.wavelength_um, 2 * self.obliquity, 2 * self.falloff, has_phase=False)
