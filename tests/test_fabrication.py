@@ -1,6 +1,7 @@
 """Exports, read back by other readers than the ones that wrote them, and each system's tolerances."""
 
 import csv
+import io
 import struct
 
 import matplotlib.image
@@ -9,6 +10,8 @@ import pytest
 import trimesh
 
 import optisim
+from optisim.export.masks import gds_bytes, stl_bytes
+from optisim.physics.grids import grid_points
 from optisim.runs.files import write_csv
 
 
@@ -28,6 +31,37 @@ def read_gds(path):
             boundaries.append((layer, *corners.mean(axis=0), np.ptp(corners[:, 0])))
         at += length
     return np.array(boundaries)
+
+
+def gds_unit_um(content):
+    """The database unit, from the second of the UNITS record's two base-16 reals."""
+    real = content[content.index(b"\x00\x14\x03\x05") + 12 :][:8]
+    return 1e6 * int.from_bytes(real[1:], "big") / 2**56 * 16.0 ** (real[0] - 64)
+
+
+def flat_design(surfaces, side, pitch_um, width_um):
+    ones, sizes = np.ones((surfaces, side**2)), {"pitch_um": pitch_um, "aperture_width_um": width_um}
+    return {"phase_rad": ones, "thickness_um": ones, "aperture_um": grid_points((side, side), pitch_um), **sizes}
+
+
+@pytest.mark.parametrize(("side", "pitch_um", "unit_um"), [(4, 10.0, 1e-4), (12, 1000.0, 1e-3), (4, 1e5, 1e-2)])
+def test_a_masks_unit_suits_its_extent(tmp_path, side, pitch_um, unit_um):
+    design = flat_design(16, side, pitch_um, pitch_um / 2)
+    (tmp_path / "m.gds").write_bytes(content := gds_bytes(design, 8))
+    assert gds_unit_um(content) == pytest.approx(unit_um)
+    _, x_um, _, width_um = unit_um * read_gds(tmp_path / "m.gds").T
+    expected = design["aperture_um"][:, 0] + 1.25 * side * pitch_um * np.arange(16)[:, None]
+    np.testing.assert_allclose(np.sort(x_um), np.sort(expected.ravel()), atol=unit_um, rtol=0)
+    np.testing.assert_allclose(width_um, pitch_um / 2)
+
+
+def test_a_wide_solid_is_whole_and_features_too_fine_for_a_format_are_refused():
+    solid = trimesh.load(io.BytesIO(stl_bytes(flat_design(16, 4, 3000.0, 1500.0), 0)), "stl")
+    assert solid.is_watertight
+    assert solid.volume == pytest.approx(16 * 16 * (3000**3 + 1500**2), rel=1e-6)
+    for encode in (gds_bytes, stl_bytes):
+        with pytest.raises(optisim.OptisimError, match=r"too coarse for features of 0\.01 µm"):
+            encode(flat_design(16, 4, 3000.0, 0.01), 8)
 
 
 def severest_cost(run, name, **options):

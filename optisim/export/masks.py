@@ -11,12 +11,31 @@ from optisim.physics.grids import centred, square_side
 
 SPACING = 1.25  # between the centres of neighbouring surfaces, in their widths
 CORNERS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2  # anticlockwise
+# A file's coordinates must resolve this share of the narrowest feature.
+RESOLUTION = 0.01
+FINEST_UNIT_UM = 1e-4
 
 
 def _surfaces(design: Mapping[str, np.ndarray], name: str) -> tuple[np.ndarray, np.ndarray]:
     """Each surface's values, and how far along x it lies."""
     values = design[name].reshape(-1, len(design["aperture_um"]))
     return values, np.arange(len(values)) * SPACING * square_side(values.shape[1]) * design["pitch_um"]
+
+
+def _extent_um(design: Mapping[str, np.ndarray]) -> float:
+    """How far from the origin the drawing reaches."""
+    last_um = _surfaces(design, "phase_rad")[1][-1]
+    return float(last_um + np.abs(design["aperture_um"][:, :2]).max() + design["pitch_um"])
+
+
+def _require_resolved(design: Mapping[str, np.ndarray], step_um: float, suffix: str) -> None:
+    width_um = float(design["aperture_width_um"])
+    feature_um = min(width_um, float(design["pitch_um"]) - width_um)
+    if step_um > RESOLUTION * feature_um:
+        raise OptisimError(
+            f"over {_extent_um(design) / 1000:.4g} mm, a {suffix} file has steps of {step_um:.2g} µm, too coarse for "
+            f"features of {feature_um:.2g} µm: export a .csv instead"
+        )
 
 
 def gds_bytes(design: Mapping[str, np.ndarray], levels: int) -> bytes:
@@ -27,7 +46,10 @@ def gds_bytes(design: Mapping[str, np.ndarray], levels: int) -> bytes:
         raise OptisimError(".gds needs the fab extra: pip install '.[fab]' in the checkout") from error
     if levels > 256:
         raise OptisimError(f"a mask has at most 256 layers, not {levels}")
-    library = gdstk.Library("optisim", unit=1e-6, precision=1e-10)
+    # Coordinates are 32-bit multiples of the database unit, and would wrap.
+    unit_um = max(FINEST_UNIT_UM, 10 ** np.ceil(np.log10(_extent_um(design) / (2**31 - 1))))
+    _require_resolved(design, unit_um, ".gds")
+    library = gdstk.Library("optisim", unit=1e-6, precision=1e-6 * unit_um)
     cell, square = library.new_cell("metasurface"), CORNERS * design["aperture_width_um"]
     for phase, x_um in zip(*_surfaces(design, "phase_rad"), strict=True):
         level = np.rint(phase * levels / (2 * np.pi)).astype(int) % levels
@@ -45,6 +67,7 @@ def gds_bytes(design: Mapping[str, np.ndarray], levels: int) -> bytes:
 def stl_bytes(design: Mapping[str, np.ndarray], levels: int) -> bytes:
     """A closed solid for each surface, in micrometres: a slab one pitch thick, with a pillar for each aperture."""
     require_memory(4000.0 * design["thickness_um"].size, "this solid", "export a .gds instead")
+    _require_resolved(design, float(np.spacing(np.float32(_extent_um(design)))), ".stl")
     solids = [
         _solid(design, thickness) + np.array([x_um, 0, 0])
         for thickness, x_um in zip(*_surfaces(design, "thickness_um"), strict=True)
