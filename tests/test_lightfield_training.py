@@ -14,7 +14,10 @@ SMALL = {"image_side": 12, "epochs": 10, "batch_size": 50}
 
 @pytest.mark.parametrize("design", [{"dead_fraction": 0.3}, {"array": "uniform", "layers": 2}])
 def test_arrays_learn_and_open_again(few_digits, tmp_path, design):
-    run = optisim.train(LightFieldConfig.preset(data=few_digits, **SMALL, **design), tmp_path / "run")
+    # The loss jumps when the layout turns one-hot, 70% of the way through. Ten epochs end before it has settled,
+    # where one rounding error moves the accuracy between 0.66 and 0.755.
+    config = LightFieldConfig.preset(data=few_digits, **SMALL, **design).replace(epochs=30)
+    run = optisim.train(config, tmp_path / "run")
     assert run.metrics["test_accuracy"] > 0.7
     assert optisim.load_run(run.path).evaluate() == run.metrics
     controls = run.params["network"]["controls"]
