@@ -152,7 +152,7 @@ def test_the_coherence_length_can_be_traced(rng):
     def total(length):
         return light(field, images, length).sum()
 
-    assert jax.grad(total)(1.0) == pytest.approx((total(1.01) - total(0.99)) / 0.02, rel=0.01)
+    assert jax.grad(total)(1.0) == pytest.approx(float(total(1.01) - total(0.99)) / 0.02, rel=0.01)
 
 
 @pytest.mark.parametrize("method", ["auto", "dense", "plane"])

@@ -69,6 +69,7 @@ def severest_cost(run, name, **options):
     return sweep.without - sweep.points[-1].mean
 
 
+@pytest.mark.slow
 def test_a_metasurface_as_a_table_a_mask_and_a_solid(few_digits, cli, refused, tmp_path):
     config = optisim.MetasurfaceConfig.preset(
         data=few_digits, apertures=190, surfaces=2, detector_distance_um=200, epochs=10
@@ -94,6 +95,7 @@ def test_a_metasurface_as_a_table_a_mask_and_a_solid(few_digits, cli, refused, t
     assert "exists" in refused("export", run.path, "--to", tmp_path / "m.csv")
 
 
+@pytest.mark.slow
 def test_light_field_panels_as_a_picture_and_their_tolerances(few_digits, tmp_path):
     config = optisim.LightFieldConfig.preset(
         data=few_digits,
@@ -117,6 +119,7 @@ def test_light_field_panels_as_a_picture_and_their_tolerances(few_digits, tmp_pa
         assert severest_cost(run, name) > 0.01
 
 
+@pytest.mark.slow
 def test_heater_powers_and_ring_tolerances(few_digits, refused, tmp_path):
     run = optisim.train(
         optisim.MicroringConfig.preset("bench", data=few_digits, image_side=14, bank_epochs=0), tmp_path / "run"
@@ -130,6 +133,7 @@ def test_heater_powers_and_ring_tolerances(few_digits, refused, tmp_path):
     assert severest_cost(run, "unseen_scatter_um") > 0.05
 
 
+@pytest.mark.slow
 def test_non_negative_weights_in_levels_and_their_tolerances(few_digits, tmp_path):
     run = optisim.train(
         optisim.NonNegativeConfig.preset(data=few_digits, image_side=7, hidden=[16], learning_rate=0.02),
@@ -144,6 +148,7 @@ def test_non_negative_weights_in_levels_and_their_tolerances(few_digits, tmp_pat
     assert abs(severest_cost(run, "extinction_db")) < 0.03  # without noise, a floor only adds to the shift
 
 
+@pytest.mark.slow
 def test_percolation_weights_and_tolerances(few_digits, tmp_path):
     config = optisim.PercolationConfig.preset(
         data=few_digits, voters=4, grid_rows=3, grid_columns=3, connectivity=4, bits=32, epochs=8

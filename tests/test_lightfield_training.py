@@ -12,7 +12,9 @@ from optisim.runs.checkpoint import Checkpoints
 SMALL = {"image_side": 12, "epochs": 10, "batch_size": 50}
 
 
-@pytest.mark.parametrize("design", [{"dead_fraction": 0.3}, {"array": "uniform", "layers": 2}])
+@pytest.mark.parametrize(
+    "design", [{"dead_fraction": 0.3}, pytest.param({"array": "uniform", "layers": 2}, marks=pytest.mark.slow)]
+)
 def test_arrays_learn_and_open_again(few_digits, tmp_path, design):
     # The loss jumps when the layout turns one-hot, 70% of the way through. Ten epochs end before it has settled,
     # where one rounding error moves the accuracy between 0.66 and 0.755.
@@ -45,6 +47,7 @@ def test_a_users_positions_travel_with_the_run_and_recognition_names_its_class(f
     assert set(run.predict(run.test_split().inputs)) == {"1", "not 1"}
 
 
+@pytest.mark.slow
 def test_depth_in_colour_beats_the_mean_map(tmp_path):
     np.savez(tmp_path / "pairs.npz", **dict(zip(("images", "depths"), synthetic_scenes(600, 0, 8), strict=True)))
     config = LightFieldConfig.preset("depth", data=tmp_path / "pairs.npz", image_side=8, layers=2, epochs=40)

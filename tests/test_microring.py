@@ -148,6 +148,7 @@ class Users(nn.Module):
         return self.dense(2, name="dense")(x.reshape(len(x), -1))
 
 
+@pytest.mark.slow
 def test_a_users_model_runs_on_banks_with_signed_inputs(rng):
     x = rng.normal(size=(5, 4, 4, 2)).astype(np.float32)
     variables = Users().init(KEY, x)
@@ -194,6 +195,7 @@ def test_rings_run_in_a_scan_and_unreached_weights_are_counted_with_no_callback(
         assert "callback" not in str(jax.make_jaxpr(function)(variables, x))
 
 
+@pytest.mark.slow
 def test_a_recurrent_network_converts_to_rings(rng):
     model, x = nn.RNN(nn.SimpleCell(3)), rng.random((2, 4, 3), np.float32)
     variables = model.init(KEY, x)
@@ -240,6 +242,7 @@ def test_pruning_removes_the_least_important_kernels_and_their_channels(rng):
     assert kernel_counts(prune(params, importance, 7)) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_pruned_run_reports_its_power_and_resumes_from_any_stage(few_digits, tmp_path):
     config = MicroringConfig.preset(data=few_digits, kernels=[6], laser_mw=10)
     run = optisim.train(config, tmp_path / "run")

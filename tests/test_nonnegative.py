@@ -85,6 +85,7 @@ def test_dense_networks_convert_exactly(layers):
     check_equivalent(body, (4,))
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(
     st.integers(1, 3),
@@ -262,6 +263,7 @@ def test_the_updates_follow_their_formulas():
         multiplicative(1.0)
 
 
+@pytest.mark.slow
 def test_optics_keep_the_answers_and_a_floor_only_costs_shift():
     model, variables, x = random_model(
         lambda x: nn.Dense(3)(nn.sigmoid(nn.Conv(2, (3,))(x)).reshape(len(x), -1)), (5, 2)
@@ -284,7 +286,7 @@ def test_optics_keep_the_answers_and_a_floor_only_costs_shift():
 @pytest.mark.parametrize(
     "design",
     [
-        {"optics": "attenuators", "detector_noise": 1e-4},
+        pytest.param({"optics": "attenuators", "detector_noise": 1e-4}, marks=pytest.mark.slow),
         {"architecture": "cnn", "activation": "relu", "hidden": [4], "learning_rate": 0.01},
         {"architecture": "rnn", "hidden": [48], "learning_rate": 0.01, "epochs": 15},
         {"from_scratch": True, "activation": "sigmoid", "outer_rate": 0.1},

@@ -172,7 +172,7 @@ def partly_coherent_light(
     _, rows, columns = amplitude.shape
     if rows * columns != field.shape[-2]:
         raise ValueError(f"the images have {rows}×{columns} pixels, but the field has {field.shape[-2]} sources")
-    # A tenth of a pixel is already incoherent, and the floor keeps a length of zero finite.
+    # The floor keeps a length of zero finite, and is far below any that differs from incoherent light.
     length = jnp.maximum(jnp.abs(length_pixels), 0.01)
     in_y, in_x = (jnp.exp(-0.5 * (np.subtract.outer(*[np.arange(n)] * 2) / length) ** 2) for n in (rows, columns))
     by_pixel = jnp.moveaxis(field, -1, -2).reshape(-1, rows, columns)
