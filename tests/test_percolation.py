@@ -128,6 +128,7 @@ def test_many_grids_follow_the_exact_curve_under_vmap():
     )
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_stream():
     def scratch_bytes(bits):
         slope = jax.jit(jax.grad(lambda p: firing_probability(KEY, p, bits=bits, connectivity=8)))
@@ -164,6 +165,7 @@ def test_the_sigmoid_fit_recovers_known_curves():
     assert fit_sigmoid(p, exact_curve(COUNTS["4"]["5"], p)) == pytest.approx((-12.26, 7.03), abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_layers_streams_and_rates_agree(rng):
     layer, x = PercolationLayer(6, (3, 4)), jnp.asarray(rng.random((2, 20)))
     variables = layer.init(KEY, KEY, x)
@@ -173,6 +175,7 @@ def test_a_layers_streams_and_rates_agree(rng):
 
 
 @pytest.mark.parametrize("hidden", [[], [64]])
+@pytest.mark.slow
 def test_classifiers_learn_and_depend_on_their_stream_length(few_digits, tmp_path, hidden):
     config = optisim.PercolationConfig.preset(
         data=few_digits, hidden=hidden, voters=6, grid_rows=4, grid_columns=4, bits=100, epochs=8
