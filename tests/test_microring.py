@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 
 import flax.linen as nn
@@ -15,7 +16,7 @@ from optisim import MicroringConfig, OptisimError
 from optisim.data import Split
 from optisim.layers.convnet import ConvNet
 from optisim.layers.convolution import convolve
-from optisim.layers.microring import RingConv, RingDense, convert
+from optisim.layers.microring import OnBanks, RingConv, RingDense, convert, count_unreached
 from optisim.layers.ring_chip import RingChip
 from optisim.learning.objectives import cross_entropy
 from optisim.learning.pruning import kernel_counts, network_for, prune, taylor_importance
@@ -147,6 +148,7 @@ class Users(nn.Module):
         return self.dense(2, name="dense")(x.reshape(len(x), -1))
 
 
+@pytest.mark.slow
 def test_a_users_model_runs_on_banks_with_signed_inputs(rng):
     x = rng.normal(size=(5, 4, 4, 2)).astype(np.float32)
     variables = Users().init(KEY, x)
@@ -161,6 +163,43 @@ def test_a_users_model_runs_on_banks_with_signed_inputs(rng):
     assert relative_error(ours["params"]["conv"]["kernel"], theirs["params"]["conv"]["kernel"]) < 0.01
     with pytest.raises(OptisimError, match="dense: calibration did not reach"):
         convert(Users(), variables, x, chip=RingChip(weight_range=1.0), only=("dense",))
+
+
+class Recurrent(nn.Module):
+    dense: type = nn.Dense
+
+    @nn.compact
+    def __call__(self, x):
+        def step(dense, state, row):
+            return (jnp.tanh(dense(row) + state),) * 2
+
+        scan = nn.scan(step, variable_broadcast="params", split_rngs={"params": False}, in_axes=1, out_axes=1)
+        return scan(self.dense(2, name="dense"), jnp.zeros((len(x), 2)), x)[1]
+
+
+def test_rings_run_in_a_scan_and_unreached_weights_are_counted_with_no_callback(rng):
+    # Loss keeps a ring's weight below 0.938, so of these only the two at +1 are out of reach.
+    kernel, chip = np.float32([[1, -0.5], [1, -0.5], [0, 0]]), RingChip(rings=1, weight_range=0.95)
+    x, own = rng.random((2, 4, 3), np.float32), {"kernel": kernel, "bias": np.zeros(2, np.float32)}
+    variables, on_banks = {"params": {"dense": own}}, OnBanks(Recurrent(), chip)
+    with pytest.warns(RuntimeWarning, match="dense: calibration did not reach 2 weights"):
+        outputs = on_banks.apply(variables, x)
+    assert relative_error(outputs, Recurrent().apply(variables, x)) < 0.02
+    with pytest.warns(RuntimeWarning, match="layer: calibration did not reach 2 weights"):
+        RingDense(2, chip=chip).apply({"params": own}, x)
+    built = Recurrent(partial(RingDense, chip=chip))
+    same, unreached = jax.jit(count_unreached(built.apply))(variables, x)
+    assert unreached == {"dense": 2}
+    np.testing.assert_allclose(same, outputs, atol=1e-4)
+    for function in (on_banks.apply, built.apply, count_unreached(on_banks.apply)):
+        assert "callback" not in str(jax.make_jaxpr(function)(variables, x))
+
+
+@pytest.mark.slow
+def test_a_recurrent_network_converts_to_rings(rng):
+    model, x = nn.RNN(nn.SimpleCell(3)), rng.random((2, 4, 3), np.float32)
+    variables = model.init(KEY, x)
+    assert 0 < relative_error(convert(model, variables, x).apply(variables, x), model.apply(variables, x)) < 0.01
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -203,6 +242,7 @@ def test_pruning_removes_the_least_important_kernels_and_their_channels(rng):
     assert kernel_counts(prune(params, importance, 7)) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_pruned_run_reports_its_power_and_resumes_from_any_stage(few_digits, tmp_path):
     config = MicroringConfig.preset(data=few_digits, kernels=[6], laser_mw=10)
     run = optisim.train(config, tmp_path / "run")
@@ -229,3 +269,44 @@ def test_the_fast_gradient_holds_for_strides_and_dilations(rng, geometry):
         for conv in (layer.clone(conv_general_dilated=convolve), layer)
     )
     assert relative_error(ours, theirs) < 1e-5
+
+
+@pytest.mark.parametrize("balanced", [True, False])
+def test_the_ends_of_a_rings_range_have_a_detuning(rng, balanced):
+    k1, k2 = 10 ** rng.uniform(-2.5, -0.3, (2, 500))
+    alpha = rng.uniform(0.9, 1, 500)
+    r1, r2 = np.sqrt(1 - k1), np.sqrt(1 - k2)
+    for turn, detuning, beyond in ((1, 0, 0.01), (-1, np.pi, -0.01)):
+        drop, through = np.array([k1 * k2 * alpha, (r1 - turn * r2 * alpha) ** 2]) / (1 - turn * r1 * r2 * alpha) ** 2
+        weight = drop - through if balanced else drop
+        found = np.float64(microring.detuning_for(weight, k1, k2, alpha, balanced=balanced))
+        # The weight is flat at both ends, so it is the weight that must come back.
+        with jax.enable_x64(True):
+            through_again, drop_again = np.abs(microring.add_drop(found, k1, k2, alpha)) ** 2
+        np.testing.assert_allclose(drop_again - balanced * through_again, weight, atol=3e-4)
+        assert np.median(np.abs(found - detuning)) < 0.02
+        assert np.isnan(microring.detuning_for(weight + beyond, k1, k2, alpha, balanced=balanced)).all()
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"wavelength_um": [1550.0, 1551.0]},
+        {"wavelength_um": [1.55e-6]},
+        {"channel_um": [1550.0, 1551.0]},
+        {"center_wavelength_um": 1550.0},
+        {"radius_um": [6e-6]},
+    ],
+)
+def test_lengths_in_other_units_are_refused(refused, tmp_path, wrong):
+    bank = {"wavelength_um": [1.55], "radius_um": [6.0], "coupling_in": [0.1], "coupling_drop": [0.1]} | wrong
+    (tmp_path / "b.toml").write_text("".join(f"{name} = {value}\n" for name, value in bank.items()))
+    message = refused("spectrum", tmp_path / "b.toml", "--to", tmp_path / "s.csv")
+    assert f"{next(iter(wrong))} has" in message
+    assert "units" in message
+
+
+def test_a_bank_is_planned_in_micrometres():
+    ring = np.array([6.0]), np.array([0.1]), np.array([0.1]), np.zeros(0), np.zeros(0)
+    with pytest.raises(ValueError, match="1550 nm is 1"):
+        microring.plan_bank(np.array([1550.0]), *ring)

@@ -1,21 +1,27 @@
-"""Turning detector readings into class scores, with no trained electronic weight."""
+"""Turning detector readings into class scores, with no trained electronic weight.
 
+Read noise can make a reading negative. Denominators take magnitudes, so scores keep their order and lie in [−1, 1].
+"""
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from optisim.physics.numerics import safe_ratio
+from optisim.physics.numerics import require_shape, safe_ratio
 
 
 def direct_scores(intensity: Float[ArrayLike, "*batch classes"]) -> Float[Array, "*batch classes"]:
-    """I / max(I). All zero in the dark."""
-    return safe_ratio(intensity, jnp.max(intensity, axis=-1, keepdims=True))
+    """I / max|I|. All zero in the dark."""
+    return safe_ratio(intensity, jnp.max(jnp.abs(intensity), axis=-1, keepdims=True))
 
 
 def differential_scores(
     plus: Float[ArrayLike, "*batch classes pairs"], minus: Float[ArrayLike, "*batch classes pairs"]
 ) -> Float[Array, "*batch classes"]:
-    """(I⁺ − I⁻) / (I⁺ + I⁻), averaged over each class's pairs. All zero in the dark."""
-    return safe_ratio(jnp.subtract(plus, minus), jnp.add(plus, minus)).mean(axis=-1)
+    """(I⁺ − I⁻) / (|I⁺| + |I⁻|), averaged over each class's pairs. All zero in the dark."""
+    require_shape("minus", minus, *np.shape(plus))
+    return safe_ratio(jnp.subtract(plus, minus), jnp.abs(plus) + jnp.abs(minus)).mean(axis=-1)
 
 
 def class_scores(
@@ -24,6 +30,11 @@ def class_scores(
     minus: Int[ArrayLike, "classes _"],
 ) -> Float[Array, "*batch classes"]:
     """Scores from the detectors that `plus` and `minus` list. With no `minus` columns, detection is direct."""
+    detectors = intensity.shape[-1]
+    for listed in (np.asarray(index) for index in (plus, minus) if not isinstance(index, jax.core.Tracer)):
+        # JAX would read the last detector in place of one that does not exist.
+        if np.any((listed >= detectors) | (listed < -detectors)):
+            raise ValueError(f"plus and minus list detectors {listed.min()} to {listed.max()}, of only {detectors}")
     if jnp.size(minus) == 0:
         return direct_scores(intensity[..., plus].sum(axis=-1))
     return differential_scores(intensity[..., plus], intensity[..., minus])

@@ -7,7 +7,7 @@ For source s, aperture k and detector p, with κ = 2π/λ:
 The sum is taken backwards, from the few detectors to the many sources, which reciprocity allows.
 """
 
-from typing import Literal
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float, Inexact
 
 from optisim.physics.mirror import MirrorSum, plan_mirror_sum
-from optisim.physics.numerics import einsum, power, pytree, safe_sqrt, static, straight_through
+from optisim.physics.numerics import einsum, power, pytree, require_shape, safe_sqrt, static, straight_through
 from optisim.physics.propagation import CHUNK_ENTRIES, Propagator, plan_dense, plan_propagation
 from optisim.physics.waves import Wave
 
 # "incoherent": sources add as intensities and apertures as fields. "coherent": both add as fields.
-# "fully-incoherent": both add as intensities, so the phases have no effect.
+# "fully-incoherent": both add as intensities, so only the apertures' absorption has an effect.
 Coherence = Literal["incoherent", "coherent", "fully-incoherent"]
 Method = Literal["auto", "fft", "dense"]
 
@@ -60,9 +60,13 @@ class PlaneGeometry:
     coherence: Coherence = static()
 
 
+def _require_choice(name: str, value: str, choices: object) -> None:
+    if value not in get_args(choices):
+        raise ValueError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
+
+
 def _waves(wavelength_um: float, coherence: Coherence) -> tuple[Wave, Wave]:
-    if not wavelength_um > 0:
-        raise ValueError(f"wavelength_um must be positive, not {wavelength_um}")
+    _require_choice("coherence", coherence, Coherence)
     incoming, outgoing = Wave(wavelength_um), Wave(wavelength_um, obliquity=1)
     return (incoming.squared(), outgoing.squared()) if coherence == "fully-incoherent" else (incoming, outgoing)
 
@@ -87,6 +91,7 @@ def plan_geometry(
 
     "fft" skips the matrix-product form of the transform, and still sums densely off regular grids.
     """
+    _require_choice("method", method, Method)
     source, aperture, detector = as_points(source_um, aperture_um, detector_um)
     incoming, outgoing = _waves(wavelength_um, coherence)
     fields = outgoing.table(detector, aperture)
@@ -97,13 +102,17 @@ def plan_geometry(
 
 
 def transmission_parts(phase_rad: ArrayLike, coherence: Coherence) -> tuple[Array, Array]:
-    """The real and imaginary parts of exp(iφ). An imaginary part of φ is absorption."""
+    """The real and imaginary parts of exp(iφ). An imaginary part of φ is absorption.
+
+    Fully incoherent light adds as intensity, so for it they are those of |exp(iφ)|².
+    """
     phase = jnp.asarray(jnp.real(phase_rad), float) * (coherence != "fully-incoherent")
     cos, sin = jnp.cos(phase), jnp.sin(phase)
     # Dividing by one keeps XLA from recomputing the cosines and sines once for every detector.
     one = jax.lax.stop_gradient(cos**2 + sin**2)
     if jnp.iscomplexobj(phase_rad):
-        one *= jnp.exp(jnp.imag(phase_rad) * (coherence != "fully-incoherent"))
+        passed = jnp.exp(-jnp.imag(phase_rad) * (2 if coherence == "fully-incoherent" else 1))
+        cos, sin = passed * cos, passed * sin
     return cos / one, sin / one
 
 
@@ -119,7 +128,7 @@ def transfer_field(
 
 
 def transfer_matrix(
-    geometry: Geometry, phase_rad: Float[ArrayLike, "*surfaces apertures"]
+    geometry: Geometry, phase_rad: Inexact[ArrayLike, "*surfaces apertures"]
 ) -> Float[Array, "*surfaces sources detectors"]:
     """T: the intensity at each detector from a unit source."""
     return _to_intensity(transfer_field(geometry, phase_rad), geometry.coherence)
@@ -130,7 +139,9 @@ def _to_intensity(field: Array, coherence: Coherence) -> Array:
 
 
 def detector_intensity(
-    geometry: Geometry, phase_rad: Float[ArrayLike, "*surfaces apertures"], intensity: Float[ArrayLike, "batch sources"]
+    geometry: Geometry,
+    phase_rad: Inexact[ArrayLike, "*surfaces apertures"],
+    intensity: Float[ArrayLike, "batch sources"],
 ) -> Float[Array, "batch *surfaces detectors"]:
     """What the detectors behind each surface read, for a batch of source intensities."""
     return light_from(transfer_field(geometry, phase_rad), intensity, geometry.coherence)
@@ -141,6 +152,8 @@ def light_from(
     intensity: Float[ArrayLike, "batch sources"],
     coherence: Coherence,
 ) -> Float[Array, "batch *surfaces detectors"]:
+    _require_choice("coherence", coherence, Coherence)
+    require_shape("intensity", intensity, ..., field.shape[-2])
     if coherence == "coherent":
         return power(einsum("bs,...sp->b...p", safe_sqrt(intensity), field))
     return einsum("bs,...sp->b...p", intensity, _to_intensity(field, coherence))
@@ -149,7 +162,7 @@ def light_from(
 def partly_coherent_light(
     field: Complex[Array, "*surfaces sources detectors"],
     images: Float[ArrayLike, "batch rows columns"],
-    length_pixels: float,
+    length_pixels: ArrayLike,
 ) -> Float[Array, "batch *surfaces detectors"]:
     """A Gaussian Schell-model source, whose pixels d apart have the coherence exp(−d²/2ℓ²).
 
@@ -157,7 +170,11 @@ def partly_coherent_light(
     """
     amplitude = safe_sqrt(images)
     _, rows, columns = amplitude.shape
-    in_y, in_x = (np.exp(-0.5 * (np.subtract.outer(*[np.arange(n)] * 2) / length_pixels) ** 2) for n in (rows, columns))
+    if rows * columns != field.shape[-2]:
+        raise ValueError(f"the images have {rows}×{columns} pixels, but the field has {field.shape[-2]} sources")
+    # The floor keeps a length of zero finite, and is far below any that differs from incoherent light.
+    length = jnp.maximum(jnp.abs(length_pixels), 0.01)
+    in_y, in_x = (jnp.exp(-0.5 * (np.subtract.outer(*[np.arange(n)] * 2) / length) ** 2) for n in (rows, columns))
     by_pixel = jnp.moveaxis(field, -1, -2).reshape(-1, rows, columns)
     parts = amplitude[:, None, None] * jnp.stack([by_pixel.real, by_pixel.imag])
     light = jnp.sum(parts * einsum("yv,brpvw,xw->brpyx", in_y, parts, in_x), axis=(1, 3, 4))
@@ -194,12 +211,14 @@ def plan_plane(
 
 
 def plane_intensity(
-    plane: PlaneGeometry, phase_rad: Float[ArrayLike, "*layers apertures"], intensity: Float[ArrayLike, " sources"]
+    plane: PlaneGeometry, phase_rad: Inexact[ArrayLike, "*layers apertures"], intensity: Float[ArrayLike, " sources"]
 ) -> Float[Array, " points"]:
     """The intensity over the whole detector plane for one image, a few sources at a time.
 
     Behind several layers it lacks the factor (A/λ)² of each gap.
     """
+    require_shape("phase_rad", phase_rad, *np.shape(phase_rad)[:-1][-1:], len(plane.aperture))
+    require_shape("intensity", intensity, len(plane.source))
     first, *later = jnp.atleast_2d(jax.lax.complex(*transmission_parts(phase_rad, plane.coherence)))
     size = min(len(plane.source), 16, max(1, CHUNK_ENTRIES // len(plane.aperture)))
     padding = -len(plane.source) % size
@@ -211,7 +230,8 @@ def plane_intensity(
     def contribution(source: Array, weight: Array) -> Array:
         field = plane.incoming.between(source, plane.aperture) * first
         for layer in later:
-            assert plane.gap, "several layers need a layer_spacing_um"
+            if plane.gap is None:
+                raise ValueError("several layers need a layer_spacing_um")
             field = plane.gap(field) * layer
         field = plane.propagator(field)
         if coherent:

@@ -2,10 +2,12 @@
 
 import dataclasses
 from functools import partial
+from types import EllipsisType
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
 T = TypeVar("T")
@@ -44,6 +46,13 @@ def pytree(cls: type[T]) -> type[T]:
     return cls
 
 
+def require_shape(name: str, array: Any, *shape: int | EllipsisType) -> None:
+    """Refuse an array that broadcasting or clamped indices would let through. A first `...` is any leading axes."""
+    given, sizes = np.shape(array), tuple(size for size in shape if size is not ...)
+    if (given[-len(sizes) :] if ... in shape else given) != sizes:
+        raise ValueError(f"{name} must have the shape {str(shape).replace('Ellipsis', '...')}, not {given}")
+
+
 def power(field: Array) -> Array:
     """|field|², with a finite gradient at zero."""
     return field.real**2 + field.imag**2
@@ -75,7 +84,7 @@ def rounded(value: ArrayLike, step: ArrayLike) -> Array:
 
 def is_on(size: Any) -> bool:
     """Whether an imperfection must be computed. A plain zero switches it off; a traced size never does."""
-    return isinstance(size, jax.Array) or bool(size)
+    return isinstance(size, jax.Array) or bool(np.any(size))
 
 
 def salted(key: Array, data: Array) -> Array:
