@@ -1,12 +1,19 @@
 """Published data sets, downloaded once and checked against their SHA-256."""
 
+import os
+import time
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
 import pooch
+import requests
 
 from optisim.console import say
-from optisim.errors import OptisimError
+from optisim.errors import OptisimError, reading
+
+RETRY_PAUSES_S = (1, 3, 9)
+TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
@@ -49,25 +56,55 @@ DOWNLOADS = {
 def download(name: str) -> list[Path]:
     """The data set's files, in `$OPTISIM_CACHE` or else the user's cache folder."""
     published = DOWNLOADS[name]
-    cache = pooch.create(
-        pooch.os_cache("optisim"),
-        published.url,
-        env="OPTISIM_CACHE",
-        registry={f"{name}/{file}": sha256 for file, sha256 in published.sha256.items()},
-        urls={f"{name}/{file}": published.url + file for file in published.sha256},
-    )
-    pooch.get_logger().setLevel("WARNING")
-    files = []
-    for file in cache.registry:
-        if not (cache.abspath / file).exists():
-            say(f"downloading {cache.get_url(file)}")
+    folder = Path(os.environ.get("OPTISIM_CACHE") or pooch.os_cache("optisim")).expanduser().absolute() / name
+    for file, sha256 in published.sha256.items():
+        with reading(folder / file):
+            cached = (folder / file).exists() and pooch.file_hash(str(folder / file)) == sha256
+        if not cached:
+            _store(published.url + file, folder / file, sha256)
+    return [folder / file for file in published.sha256]
+
+
+def _store(url: str, path: Path, sha256: str) -> None:
+    # Not pooch's own fetch, whose temporary file, and so the cached one, only its owner can read.
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
+    say(f"downloading {url}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            files.append(Path(cache.fetch(file)))
-        except ValueError as error:
-            raise OptisimError(f"{cache.get_url(file)} failed its SHA-256 checksum and was discarded") from error
-        except OSError as error:
-            raise OptisimError(
-                f"cannot download {cache.get_url(file)} ({type(error).__name__}): "
-                "give the path of a copy as the data source"
-            ) from error
-    return files
+            for _ in range(2):  # damage in transit is unlikely to happen twice
+                _fetch(url, partial)
+                if pooch.file_hash(str(partial)) == sha256:
+                    partial.replace(path)
+                    return
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise OptisimError(f"cannot write {path} ({error.strerror}): set OPTISIM_CACHE to another folder") from error
+    raise OptisimError(f"{url} failed its SHA-256 checksum and was discarded")
+
+
+def _fetch(url: str, path: Path) -> None:
+    """Download to `path`, trying again after a failure that may pass."""
+    downloader = pooch.HTTPDownloader(timeout=TIMEOUT_S, chunk_size=2**16)
+    for pause_s in (*RETRY_PAUSES_S, None):
+        try:
+            downloader(url, str(path), None)
+            return
+        except (requests.RequestException, ValueError) as error:
+            cause, may_pass = _diagnose(error)
+            if pause_s is None or not may_pass:
+                remedy = "give the path of a copy as the data source"
+                raise OptisimError(f"cannot download {url} ({cause}): {remedy}") from error
+            say(f"the download failed ({cause}); trying again in {pause_s} s")
+            time.sleep(pause_s)
+
+
+def _diagnose(error: Exception) -> tuple[str, bool]:
+    """A failure's cause in a few words, and whether another try could succeed."""
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        status = error.response.status_code
+        return f"HTTP {status} {error.response.reason}", status >= 500 or status in (408, 429)
+    if isinstance(error, ValueError):  # a malformed address, proxy setting or reply
+        return str(error), False
+    return type(error).__name__, True
