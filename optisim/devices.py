@@ -4,43 +4,110 @@ Only what goes through `spread` runs on all devices. Its results come back as or
 optisim is the same for one device and for a cluster. Every process runs all of it, and only the first writes.
 """
 
-import json
+import atexit
+import os
 import re
+import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.multihost_utils import process_allgather
+from jax._src.distributed import global_state  # JAX has no public way to its key-value store or the coordinator
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import PyTree
 
 from optisim.errors import FAILURES, OptisimError
+from optisim.gpus import share_gpus, visible_gpus
+from optisim.job import Job, deadline, is_loopback, listen
 from optisim.physics.sharding import AXIS, along, filled, split
 
 MAX_DEVICES = 256
+JOIN_SECONDS = 300
+# How long a process whose computation has failed waits for the others to come out of theirs.
+FAILURE_SECONDS = 30
 _mesh: Mesh | None = None
+_job: Job | None = None
+_on_this_host: int | None = None
+
+
+class _SharedFailure(OptisimError):
+    """A failure that every process has already heard of."""
 
 
 def join_processes(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> None:
     """Join the other processes of a job through `jax.distributed`, which finds under Slurm or MPI what is not given.
 
-    Call it before anything computes, and then `use_devices`.
+    Call it before anything computes, and then `use_devices`. Processes on one machine divide its GPUs. From here on,
+    this process exits with a message and status 1 if another is lost, or has not come within `$OPTISIM_JOIN_SECONDS`.
     """
     if processes is not None and process_id is not None and not 0 <= process_id < processes:
         raise OptisimError(f"the process id must be from 0 to one less than the {processes} processes")
-    if coordinator is not None and not re.fullmatch(r".+:\d+", coordinator):
-        raise OptisimError(f"the coordinator must be HOST:PORT, not '{coordinator}'")
+    if coordinator is not None:
+        _check_coordinator(coordinator, serves=process_id == 0)
+    seconds = _join_seconds()
     # JAX would swallow the SIGTERM that ends a job, and would listen on every interface even for loopback.
     jax.config.update("jax_enable_preemption_service", False)
-    local = coordinator if coordinator and coordinator.startswith(("localhost:", "127.", "[::1]:")) else None
+    # JAX aborts when its own time runs out, so ours runs out first.
+    timer = deadline(
+        seconds,
+        f"the other processes did not all join{f' at {coordinator}' if coordinator else ''} within {seconds} s: "
+        "check that each has started, or set OPTISIM_JOIN_SECONDS to wait longer",
+    )
     try:
-        jax.distributed.initialize(coordinator, processes, process_id, coordinator_bind_address=local)
-    except (ValueError, RuntimeError) as error:
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process_id,
+            cluster_detection_method=None if None in (coordinator, processes, process_id) else "deactivate",
+            initialization_timeout=seconds + 60,
+            coordinator_bind_address=coordinator if coordinator and is_loopback(coordinator) else None,
+        )
+        _connect()
+    except (ValueError, RuntimeError, OSError) as error:
         remedy = "outside Slurm or MPI, give --coordinator HOST:PORT, --processes and --process-id"
         raise OptisimError(f"cannot join the other processes ({error}): {remedy}") from error
+    finally:
+        timer.cancel()
+    if _job is not None and (share := share_gpus(_from_all(visible_gpus()))[_job.process_id]):
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, share)))
+
+
+def _check_coordinator(coordinator: str, *, serves: bool) -> None:
+    if not (match := re.fullmatch(r".+:(\d+)", coordinator)) or not 0 < int(match[1]) < 2**16:
+        raise OptisimError(f"the coordinator must be HOST:PORT, not '{coordinator}'")
+    if serves:
+        try:  # JAX crashes on a port that is taken
+            listen(coordinator, int(match[1])).close()
+        except OSError as error:
+            raise OptisimError(f"cannot listen at {coordinator} ({error.strerror}): choose another port") from error
+
+
+def _join_seconds() -> int:
+    given = os.environ.get("OPTISIM_JOIN_SECONDS") or str(JOIN_SECONDS)
+    if not given.isdecimal() or not 1 <= int(given) <= 3000:
+        raise OptisimError(f"OPTISIM_JOIN_SECONDS must be a whole number from 1 to 3000, not '{given}'")
+    return int(given)
+
+
+def _connect() -> None:
+    """Open our own connections to the processes that JAX has joined, if that is still to do."""
+    global _job, _on_this_host
+    state = global_state
+    if _job is None and state.client is not None and state.coordinator_address:
+        _job = Job(state.client, state.coordinator_address, state.num_processes, state.process_id, _join_seconds())
+        atexit.register(_job.leave)
+        _on_this_host = _from_all(socket.gethostname()).count(socket.gethostname())
+
+
+def _from_all(value: Any) -> list[Any]:
+    assert _job is not None
+    values = _job.gather(value)
+    if None in values:
+        raise _SharedFailure(f"process {values.index(None)} ended before the others: its own output says why")
+    return values
 
 
 def use_devices(count: int | None = None) -> None:
@@ -54,6 +121,9 @@ def use_devices(count: int | None = None) -> None:
     if count is not None and count > max(1, jax.config.values["jax_num_cpu_devices"]):
         with suppress(RuntimeError):  # too late, which matters only if the check below fails
             jax.config.update("jax_num_cpu_devices", count)
+    _connect()  # for a program that called jax.distributed.initialize itself
+    if _job is not None:
+        _from_all("")  # JAX waits only minutes for the others to list their devices
     by_process = [jax.local_devices(process) for process in range(jax.process_count())]
     if count is not None and count > (there := min(map(len, by_process))):
         late = ": call use_devices before anything computes" if jax.default_backend() == "cpu" else ""
@@ -61,7 +131,7 @@ def use_devices(count: int | None = None) -> None:
     chosen = [device for devices in by_process for device in devices[:count]]
     _mesh = Mesh(np.array(chosen), (AXIS,)) if len(chosen) > 1 else None
     if processes() > 1 and jax.default_backend() == "cpu":
-        # CPU processes wait only 30 s to connect, so they do that now, while none has other work.
+        # CPU processes connect at their first computation. If they cannot, it is better known before any work.
         spread(lambda ones: split(ones).sum())(np.ones(len(chosen)))
 
 
@@ -71,6 +141,16 @@ def count() -> int:
 
 def processes() -> int:
     return 1 if _mesh is None else jax.process_count()
+
+
+def processes_on_host() -> int | None:
+    """How many of the job's processes run on this machine, or None outside a job. It starts no JAX backend."""
+    return _on_this_host
+
+
+def local_devices() -> list[Any]:
+    """The devices that this process computes on."""
+    return jax.local_devices()[:1] if _mesh is None else list(_mesh.local_devices)
 
 
 def leads() -> bool:
@@ -109,24 +189,44 @@ def spread(function: Callable) -> Callable:
         if _mesh is None or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((args, kwargs))):
             return jitted(*args, **kwargs)
         with jax.set_mesh(_mesh):
-            results = jitted(*args, **kwargs)
-        return jax.tree.map(lambda result: jnp.asarray(np.asarray(result)), results)
+            if processes() > 1:
+                # Collectives time out, so no process starts before the slowest has arrived and compiled.
+                with in_step():
+                    jitted.lower(*args, **kwargs).compile()
+            with _in_step(FAILURE_SECONDS):
+                results = jax.tree.map(np.asarray, jax.block_until_ready(jitted(*args, **kwargs)))
+        return jax.tree.map(jnp.asarray, results)
 
     return call
 
 
-@contextmanager
-def in_step() -> Iterator[None]:
+def in_step() -> AbstractContextManager[None]:
     """Wait for every process to get through the block. If one cannot, all raise its error, and none is left waiting."""
+    return _in_step(None)
+
+
+@contextmanager
+def _in_step(patience_s: float | None) -> Iterator[None]:
+    """With `patience_s`, a process that fails waits only so long: the others may be stuck in a collective with it."""
     if processes() == 1:
         yield
         return
-    failure = ""
+    failure, timer = "", None
     try:
         yield
-    except FAILURES as error:
-        failure = str(error) or type(error).__name__
-    message = json.dumps(failure[:600]).encode().ljust(8192)
-    for process, heard in enumerate(process_allgather(np.frombuffer(message, np.uint8))):
-        if cause := json.loads(heard.tobytes()):
-            raise OptisimError(f"process {process}: {cause}" if process else cause)
+    except _SharedFailure:
+        raise
+    except BaseException as error:
+        failure = str(error)[:600] or type(error).__name__
+        if patience_s is not None:
+            timer = deadline(patience_s, f"the computation failed in process {jax.process_index()}: {failure}")
+        if not isinstance(error, FAILURES):
+            raise
+    try:
+        causes = _from_all(failure)
+    finally:
+        if timer is not None:
+            timer.cancel()
+    for process, cause in enumerate(causes):
+        if cause:
+            raise _SharedFailure(f"process {process}: {cause}" if process else cause)
