@@ -76,7 +76,7 @@ def _add_devices(parser: argparse.ArgumentParser, *, processes: bool = False) ->
     group = parser.add_argument_group("devices")
     group.add_argument("--devices", type=int, metavar="N", help="compute on N devices; a CPU is divided into N [1]")
     if processes:
-        help = "join a Slurm or MPI job's other processes, and use all their devices unless --devices says otherwise"
+        help = "join a Slurm or MPI job's other processes; those on one machine divide its GPUs"
         group.add_argument("--distributed", action="store_true", help=help)
         group.add_argument("--coordinator", metavar="HOST:PORT", help="or join them at process 0's address")
         group.add_argument("--processes", type=int, metavar="N", help="how many processes there are")

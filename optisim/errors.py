@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import jax
-import psutil
 
 
 class OptisimError(ValueError):
@@ -34,11 +33,3 @@ def reading(source: object) -> Iterator[None]:
     except Exception as error:
         cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0] or type(error).__name__
         raise OptisimError(f"cannot read {source}: {cause}") from error
-
-
-def require_memory(needed_bytes: float, what: str, remedy: str) -> None:
-    available = psutil.virtual_memory().available
-    if needed_bytes > available:
-        raise OptisimError(
-            f"{what} needs about {needed_bytes / 1e9:,.1f} GB of memory and {available / 1e9:,.1f} GB is free: {remedy}"
-        )

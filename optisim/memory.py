@@ -29,6 +29,8 @@ def require_memory(needed_bytes: float, what: str, remedy: str, *, on_device: bo
 
     With `on_device`, the bytes are to be spread evenly over its devices. A CPU's memory is the host's.
     """
+    if needed_bytes < 1e6:  # asked for every small file of a data set
+        return
     free, where = (_on_devices() if on_device else None) or _on_host()
     if needed_bytes > free:
         raise OptisimError(

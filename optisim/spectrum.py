@@ -8,7 +8,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from optisim.errors import OptisimError, require_memory
+from optisim.errors import OptisimError
+from optisim.memory import require_memory
 from optisim.physics import microring
 from optisim.report import figures
 from optisim.runs.files import check_target, write_csv

@@ -213,7 +213,7 @@ def test_training_with_imperfections_and_for_brightness(few_digits, cli, refused
     report = cli("tolerance", ideal.path, "--only", "thickness_error_rad", "photons", "--draws", 8)
     assert "light energy pj" in report
     with (ideal.path / "tolerance.csv").open() as file:
-        rows = [[float(cell) for cell in row[1:]] for row in csv.reader(file) if row[0] == "thickness_error_rad"]
+        rows = [[float(cell) for cell in row[1:6]] for row in csv.reader(file) if row[0] == "thickness_error_rad"]
     assert rows[0][4] == pytest.approx(ideal.metrics["test_accuracy"])
     assert rows[-1][2] < rows[-1][1] < rows[-1][3] < rows[0][1] - 0.1
     assert "did you mean 'photons'" in refused("tolerance", ideal.path, "--only", "photon")

@@ -74,6 +74,18 @@ def test_a_users_rig_is_learnt_and_a_failure_costs_no_capture(few_digits, cli, r
     assert "input_shape is (12, 12)" in refused(*train, "--image-side", 16, "--out", "other")
 
 
+@pytest.mark.slow
+def test_functional_learning_beats_deploying_the_ideal_design_by_a_wide_margin(few_digits, tmp_path):
+    config = LightFieldConfig.preset(data=few_digits, image_side=12, epochs=30, batch_size=50)
+    ideal = optisim.train(config, tmp_path / "ideal", pictures=False)
+    learnt = optisim.train(
+        config.replace(**SMALL, severity=2.0), tmp_path / "rig", hardware="simulated", pictures=False
+    )
+    assert ideal.metrics["test_accuracy"] > 0.7
+    assert learnt.metrics["test_accuracy"] > learnt.accuracy_of(ideal.params) + 0.3
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("design", "cosine"),
     [({"layers": 2, "fine_tune_frames": 256}, 0.9), ({"array": "uniform"}, 0.7), ({"surrogate": "fnn"}, 0.5)],

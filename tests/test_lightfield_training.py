@@ -4,7 +4,7 @@ from PIL import Image
 
 import optisim
 from optisim import LightFieldConfig, OptisimError
-from optisim.data.depth import load_depth_dataset, synthetic_scenes
+from optisim.data.depth import synthetic_scenes
 from optisim.experiments import build
 from optisim.experiments.lightfield.task import depth_measures
 from optisim.runs.checkpoint import Checkpoints
@@ -71,16 +71,18 @@ def test_the_rgbd_layout_is_read_and_missing_depth_counts_for_nothing(tmp_path):
     depth = np.full((16, 12), 700, np.uint16)
     depth[::2], depth[:4] = 0, 0
     for i in range(10):
-        Image.new("RGB", (12, 16), (255, 0, 51)).save(folder / f"mug_{i}_crop.png")
+        picture = Image.new("RGB", (12, 16), (255, 0, 51))
+        picture.putpixel((11, 15), (0, 20 * i, 0))
+        picture.save(folder / f"mug_{i}_crop.png")
         Image.fromarray(depth).save(folder / f"mug_{i}_depthcrop.PNG")
         Image.new("L", (12, 16)).save(folder / f"mug_{i}_maskcrop.png")
-    data = load_depth_dataset(str(tmp_path), image_side=4)
+    data = optisim.load_dataset(tmp_path, image_side=4, colour=True, depth=True)
     np.testing.assert_allclose(data.test.targets[0], [[0] * 4] + [[700] * 4] * 3, rtol=1e-5)
     np.testing.assert_allclose(data.test.inputs[0, 0, 0], [1, 0, 0.2], atol=1e-6)
     assert depth_measures(np.full((4, 4), 770.0), data.test.targets[0]) == pytest.approx((0.01, 1), rel=1e-3)
     (folder / "mug_3_depthcrop.PNG").unlink()
     with pytest.raises(OptisimError, match=r"mug_3_crop\.png has no matching"):
-        load_depth_dataset(str(tmp_path))
+        optisim.load_dataset(tmp_path, image_side=4, depth=True)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from nbclient import NotebookClient
 from optisim.experiments import RECIPES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*RECIPES, "hardware"])
 def test_a_notebook_runs_and_shows_pictures(name, tmp_path):
     notebook = nbformat.read(Path(__file__).parents[1] / "notebooks" / f"{name}.ipynb", as_version=4)

@@ -31,7 +31,7 @@ DESIGNS = {
         {},
         [
             {"array": "uniform", "task": "recognise", **DETECTOR},
-            {"array": "custom", "positions": "a.npy"},
+            {"array": "custom", "positions": "a.npy", "data": "colour.npz"},
             {**RIG, "surrogate": "fnn", "layers": 2, "fine_tune_frames": 8},
         ],
     ),
@@ -50,6 +50,7 @@ OTHER = {
     "kernels": (3,),
     "keep_kernels": 1,
     "rings": 4,
+    "wavelengths": 2,
     "contrast": 5.0,
     "photons": 300.0,
     "full_scale": 100.0,
@@ -116,6 +117,7 @@ class Trial:
         shutil.rmtree("run", ignore_errors=True)
         run = optisim.train(config, "run", pictures=False)
         metrics = {name: value for name, value in run.metrics.items() if name != "wall_seconds"}
+        metrics |= run.recipe.light_needed(0.5, 100)
         return digest(run.params, repr(metrics), run.recipe.design(run.params), run.scores(run.test_split().inputs))
 
     def verdict(self, field):
@@ -135,9 +137,10 @@ def tiny(digits, rng, tmp_path, monkeypatch):
     for name, start in (("a", 0), ("b", 100)):
         keep = start + np.flatnonzero(digits["y_train"][start : start + 200] < 3)
         np.savez(f"{name}.npz", x=digits["x_train"][keep], y=digits["y_train"][keep])
+        np.savez("colour.npz", x=digits["x_train"][keep][..., None] * [1, 0.5, 0], y=digits["y_train"][keep])
         np.save(f"{name}.npy", rng.uniform([-4e4, -4e4, 2e4], [4e4, 4e4, 7e4], (20, 3)))
     return lambda system, **changes: RECIPES[system].config_type.preset(
-        data="a.npz", **TINY | DESIGNS[system][0] | changes
+        **{"data": "a.npz"} | TINY | DESIGNS[system][0] | changes
     )
 
 

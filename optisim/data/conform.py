@@ -16,7 +16,8 @@ from optisim.data.images import PIECE, checked_images, fit_images
 from optisim.data.labels import class_indices, class_names, label_texts
 from optisim.data.raw import RawData, Stack
 from optisim.data.scale import Levels, common_background, later_scale, training_scales, usual_scale
-from optisim.errors import OptisimError, require_memory
+from optisim.errors import OptisimError
+from optisim.memory import require_memory
 
 # Decoded pictures are kept up to this many bytes. The rest are decoded again once the scale is known.
 KEPT_BYTES = 2**29

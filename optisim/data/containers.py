@@ -15,7 +15,8 @@ from optisim.data.names import natural_order
 from optisim.data.pictures import read_picture
 from optisim.data.raw import RawData, Stack
 from optisim.data.rows import table_arrays
-from optisim.errors import OptisimError, reading, require_memory
+from optisim.errors import OptisimError, reading
+from optisim.memory import require_memory
 
 # An array is only read if it is used, so that a file may hold anything else beside the data.
 Arrays = dict[str, Callable[[], np.ndarray]]

@@ -73,6 +73,12 @@ class Dataset:
     spec: DataSpec
     fingerprint: str
     seen: np.ndarray  # the hashes of the training and validation images
+    found_counts: tuple[int, ...] = ()  # of each class over the three splits
+
+    def __post_init__(self) -> None:
+        if self.spec.class_names and not self.found_counts:
+            labels = np.concatenate([split.targets for split in (self.train, self.validation, self.test)])
+            object.__setattr__(self, "found_counts", tuple(np.bincount(labels, minlength=len(self.spec.class_names))))
 
     def summary(self) -> str:
         """What was found, for the user to check."""
@@ -83,8 +89,7 @@ class Dataset:
             f"test, of {height}×{width} {'colour' if channels == 3 else 'grey'} pixels; full light is {scales}"
         ]
         if spec.class_names:
-            splits, classes = (self.train, self.validation, self.test), len(spec.class_names)
-            counts = np.bincount(np.concatenate([split.targets for split in splits]), minlength=classes)
+            counts, classes = self.found_counts, len(spec.class_names)
             named = [f"{one_line(name)} ({count:,})" for name, count in zip(spec.class_names, counts, strict=True)]
             lines.append(f"{classes:,} classes: {listed(named, 100)}")
         return "\n".join(lines)

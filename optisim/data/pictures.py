@@ -8,7 +8,8 @@ import numpy as np
 import tifffile
 from PIL import ExifTags, Image, ImageOps, ImageSequence
 
-from optisim.errors import OptisimError, reading, require_memory
+from optisim.errors import OptisimError, reading
+from optisim.memory import require_memory
 
 # Pillow also opens formats such as EPS, by running another program on them.
 FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM", "AVIF")

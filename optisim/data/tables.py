@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from optisim.errors import OptisimError, reading, require_memory, unknown
+from optisim.errors import OptisimError, reading, unknown
+from optisim.memory import require_memory
 from optisim.text import decode_text
 
 SEPARATORS = ("\t", ";", "|", ",", " ")  # the first wins a tie

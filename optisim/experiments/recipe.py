@@ -18,11 +18,12 @@ from optisim.data.dataset import Provenance, are_uneven
 from optisim.data.names import listed
 from optisim.data.sources import SAMPLE, absolute_source, load_test_split, reload_dataset
 from optisim.devices import spread
-from optisim.errors import OptisimError, require_memory, unknown
+from optisim.errors import OptisimError, unknown
 from optisim.export import Writer
 from optisim.hardware import Hardware
 from optisim.learning.loop import Problem, Training
 from optisim.learning.objectives import class_accuracies, share_right
+from optisim.memory import require_memory
 from optisim.report.figures import confusion_matrix
 from optisim.runs.checkpoint import Checkpoints
 from optisim.settings import setting
@@ -154,7 +155,7 @@ class Recipe(ABC, Generic[C]):
 
     def require_memory(self, training_bytes: float, what: str, remedy: str) -> None:
         self.training_bytes = training_bytes
-        require_memory(training_bytes, what, remedy)
+        require_memory(training_bytes, what, remedy, on_device=True)
 
     @classmethod
     def load_data(cls, config: C, spec: DataSpec | None = None, **options: Any) -> Dataset:
@@ -162,7 +163,10 @@ class Recipe(ABC, Generic[C]):
         if spec:
             return reload_dataset(config.data, spec, config.validation_fraction)
         reading = {name: getattr(config, name) for name in ("validation_fraction", "image_side", "full_scale")}
-        return load_dataset(config.data, **reading, **options)
+        data = load_dataset(config.data, **reading, **options)
+        if options.get("colour") and data.spec.image_shape[2] == 1 and not config.inherited.get("colour"):  # type: ignore[attr-defined]
+            raise OptisimError(f"colour has no effect, since the images of {config.data} are grey: leave it out")
+        return data
 
     def load_test_split(self, source: str | Path, trained_on: Provenance, invert: bool | None = None) -> Split:
         return load_test_split(source, self.spec, trained_on, invert)

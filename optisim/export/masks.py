@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from optisim.errors import OptisimError, require_memory
+from optisim.errors import OptisimError
+from optisim.memory import require_memory
 from optisim.physics.grids import centred, square_side
 
 SPACING = 1.25  # between the centres of neighbouring surfaces, in their widths

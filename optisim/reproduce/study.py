@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from matplotlib.figure import Figure
 
@@ -37,6 +37,7 @@ class Study:
     only: Sequence[str] = ()
     overrides: Mapping[str, Any] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
+    pictures: ClassVar[bool] = True  # whether each run draws its own
 
     def wants(self, part: str, data: str | None = None) -> bool:
         """Whether this part of the study was asked for, and its data is at hand."""
@@ -51,7 +52,7 @@ class Study:
         return config.replace(**{**self.overrides, "data": self.sources.get(data, data)})
 
     def train(self, name: str, config: Config, data: str) -> Run:
-        return train(self.configure(config, data), self.folder / f"{name}-{data}", resume=True)
+        return train(self.configure(config, data), self.folder / f"{name}-{data}", resume=True, pictures=self.pictures)
 
     def report(self, measure: str, data: str, ours: str, *, target: str = "", paper: str = "") -> None:
         source = self.sources.get(data, data)

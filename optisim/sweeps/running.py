@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import psutil
 
 from optisim import devices
 from optisim.console import say
@@ -17,6 +16,7 @@ from optisim.errors import FAILURES
 from optisim.experiments import recipe_for
 from optisim.experiments.recipe import Config
 from optisim.learning.together import shape_of, solve_together
+from optisim.memory import available_bytes
 from optisim.runs.claim import claimed
 from optisim.runs.files import read_json
 from optisim.runs.folder import RunFolder
@@ -99,7 +99,7 @@ def _kind(config: Config) -> tuple:
 def _train_some(waiting: list[Job], grid: Grid) -> bool:
     """Take as many points of one kind as fit in memory together, and finish them. Returns whether any had work left."""
     started: list[tuple[Job, Attempt]] = []
-    room, data = psutil.virtual_memory().available / 2, None
+    room, data = available_bytes() / 2, None
     with ExitStack() as locks:
         while waiting and len(started) < _most_at_once(started, room):
             job = waiting.pop(0)

@@ -10,8 +10,8 @@ from jaxtyping import PyTree
 
 from optisim import devices
 from optisim.data import DataSpec
-from optisim.errors import require_memory
 from optisim.experiments.metasurface.config import MetasurfaceConfig
+from optisim.memory import require_memory
 from optisim.physics.diffraction import plan_geometry
 from optisim.physics.grids import centred, filled_square, grid_points, square_side
 from optisim.physics.propagation import TABLE_ENTRIES
@@ -39,6 +39,7 @@ class Layout:
             self.training_bytes,
             f"a design of {config.apertures:,} apertures and {classes * config.rails:,} detectors",
             "use fewer apertures, pairs, pixels or wavelengths",
+            on_device=True,
         )
         self.source_um = grid_points((height, width), self.source_pitch_um, -config.source_distance_um)
         self.aperture_um = filled_square(config.apertures, config.pitch_um)

@@ -80,7 +80,8 @@ class MetasurfaceRecipe(OneLayerRecipe[MetasurfaceConfig]):
             phase = diffraction.phase_at(phase, ratio, index_change)
         if is_on(errors["thickness_error_rad"]):
             phase += errors["thickness_error_rad"] * jax.random.normal(key, phase.shape)
-        return phase + diffraction.turned_slope(trained, rounding) if config.phase_levels else phase
+        phases_count = config.phase_levels and config.coherence != "fully-incoherent"
+        return phase + diffraction.turned_slope(trained, rounding) if phases_count else phase
 
     def light(
         self, params: PyTree, plans: PyTree, images: Array, key: PRNGKeyArray, errors: Errors

@@ -124,6 +124,10 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
     def initial_variables(self, data: Dataset) -> PyTree:
         return jax.jit(self.model.init)(jax.random.key(self.config.seed), data.train.inputs[:1])
 
+    def untrained(self, data: Dataset) -> PyTree:
+        _, layers, report = convert(self.model, self.initial_variables(data), data.train.inputs[:CALIBRATION_IMAGES])
+        return {"layers": layers, **_full_scales(report)}
+
     def first_problem(self, data: Dataset) -> Problem | None:
         def logits(variables: PyTree, images: Array, key: PRNGKeyArray) -> Array:
             return self._signed(variables, images)
@@ -161,11 +165,11 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
 
     def _problem(self, logits: Any, params: PyTree, data: Dataset, training: Training, **options: Any) -> Problem:
         def loss(params: PyTree, tables: None, batch: Split, step: Step) -> tuple[Array, Array]:
-            return cross_entropy(logits(params, batch.inputs, step.key), batch.targets)
+            return cross_entropy(logits(params, batch.inputs, step.key), batch.targets, self.class_weights)
 
         def validate(params: PyTree) -> dict[str, float]:
             scores = in_batches(partial(logits, params, key=jax.random.key(0)), data.validation.inputs)
-            return {"accuracy": accuracy(scores, data.validation.targets)}
+            return self.measure(scores, data.validation.targets)
 
         return Problem(loss, params, data.train, training, validate, **options)
 
@@ -260,7 +264,7 @@ class NonNegativeRecipe(Recipe[NonNegativeConfig]):
         trained = [layer[name] for layer in params["layers"].values() for name in ("direct", "inverted", "bias")]
         power = self.device_metrics(params)
         names = {} if self.config.optics.endswith("rings") else {"ring": "attenuator"}
-        return Inventory(count_values(trained), {names.get(k, k): n for k, n in power["devices"].items()}, power)
+        return Inventory(count_values(trained), 0, {names.get(k, k): n for k, n in power["devices"].items()}, power)
 
     def evaluate(self, params: PyTree, test: Split, scores: np.ndarray) -> Metrics:
         parts = (test.inputs[i : i + CALIBRATION_IMAGES] for i in range(0, test.size, CALIBRATION_IMAGES))

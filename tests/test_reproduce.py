@@ -1,0 +1,53 @@
+"""Every part of every study runs, on a few small images and with the least training."""
+
+import numpy as np
+import pytest
+
+from optisim.reproduce import STUDIES, reproduce
+from optisim.reproduce.study import Study
+
+pytestmark = pytest.mark.slow
+
+TINY = {
+    "epochs": 2,
+    "batch_size": 20,
+    "settings_per_epoch": 2,
+    "surrogate_steps": 2,
+    "control_steps": 2,
+    "validation_frames": 4,
+    "fine_tune_frames": 8,
+}
+BY_SYSTEM = {
+    "metasurface": {"apertures": 16},
+    "lightfield": {},
+    "microring": {"prune_step": 60},
+    "nonnegative": {"hidden": (2,)},
+    "percolation": {"voters": 1, "grid_rows": 2, "grid_columns": 2},
+}
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_a_study_runs_whole_at_a_tiny_size(name, digits, tmp_path, monkeypatch):
+    configure, asked = Study.configure, set()
+
+    def shrunk(study, config, data):
+        small = {"image_side": 4} | TINY | BY_SYSTEM[config.system]
+        small = {key: value for key, value in small.items() if hasattr(config, key)}
+        idle = config.replace(**small).idle_settings()
+        return configure(study, config.replace(**{k: v for k, v in small.items() if k not in idle}), data)
+
+    def wants(study, part, data=None, wants=Study.wants):
+        asked.add(part)
+        return wants(study, part, data)
+
+    monkeypatch.setattr(Study, "configure", shrunk)
+    monkeypatch.setattr(Study, "wants", wants)
+    monkeypatch.setattr(Study, "pictures", False)
+    keep = np.flatnonzero(digits["y_train"][:250] < 3)
+    np.savez(tmp_path / "d.npz", x=digits["x_train"][keep], y=digits["y_train"][keep])
+    np.savez(tmp_path / "c.npz", **np.load(tmp_path / "d.npz"), class_names=["airplane", "b", "c"])
+    data = [f"{one}={tmp_path / ('c.npz' if one == 'cifar10' else 'd.npz')}" for one in STUDIES[name].DATA]
+    study = reproduce(name, tmp_path / "out", data=data)
+    assert asked == set(STUDIES[name].PARTS) and len(study.rows) >= len(asked)
+    assert all(any(map(str.isdigit, row.ours)) and "nan" not in row.ours for row in study.rows)
+    assert (tmp_path / "out/results.md").read_text(encoding="utf-8") == study.table() + "\n"
