@@ -115,7 +115,7 @@ def test_baselines_stay_within_the_budget_and_are_measured_on_the_rig(few_digits
         method=method,
         image_side=8,
         epochs=3,
-        settings_per_epoch=4,
+        **({} if method == "ideal" else {"settings_per_epoch": 4}),
     )
     run = optisim.train(config, tmp_path / "run")
     budget = config.capture_budget(layers=1)
