@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src.distributed import global_state  # JAX has no public way to its key-value store or the coordinator
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import PyTree
 
@@ -113,7 +114,8 @@ def _from_all(value: Any) -> list[Any]:
 def use_devices(count: int | None = None) -> None:
     """Compute on `count` of each process's devices from now on, or on all that it has.
 
-    A CPU is divided into that many virtual devices, which JAX allows only before its first computation.
+    A CPU is divided into that many virtual devices, which JAX allows only before its first computation. In a job
+    of several processes on CPUs, this turns JAX's persistent compilation cache off.
     """
     global _mesh
     if count is not None and not 1 <= count <= MAX_DEVICES:
@@ -131,8 +133,19 @@ def use_devices(count: int | None = None) -> None:
     chosen = [device for devices in by_process for device in devices[:count]]
     _mesh = Mesh(np.array(chosen), (AXIS,)) if len(chosen) > 1 else None
     if processes() > 1 and jax.default_backend() == "cpu":
+        _stop_caching_programs()
         # CPU processes connect at their first computation. If they cannot, it is better known before any work.
         spread(lambda ones: split(ones).sum())(np.ones(len(chosen)))
+
+
+def _stop_caching_programs() -> None:
+    """Have every process compile for itself, whatever JAX's persistent cache holds.
+
+    On CPUs, JAX 0.12.1 tags a loaded program's messages differently from a compiled one's, so a process that finds it
+    in the cache and one that does not wait for each other. In that version only process 0 ever finds it.
+    """
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()  # JAX reads the setting only once, at its first compilation
 
 
 def count() -> int:

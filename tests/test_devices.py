@@ -253,6 +253,23 @@ def test_a_killed_process_ends_its_partner_and_the_job_resumes(job, few_digits, 
     assert "epoch 12/" in err and "epoch 2/" not in err and "test accuracy" in out
 
 
+def test_cpu_processes_compile_for_themselves_though_the_cache_is_on(script, tmp_path):
+    """Only some versions of JAX hang on a program that one process has loaded, so this checks that none looks."""
+    program = """
+        optisim.join_processes(sys.argv[2], size, me)
+        jax.jit(lambda x: x + 1)(1)  # JAX has now settled on using the cache
+        events = []
+        jax.monitoring.register_event_listener(lambda name, **kwargs: events.append(name))
+        optisim.use_devices(1)
+        assert devices.spread(lambda ones: split(ones).max())(np.ones(2)) == 1
+        assert not [name for name in events if name.endswith("use_cache")], events
+    """
+    cache_all = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    for _, err, status in finished(script(program, **cache_all), 60):
+        assert status == 0, err
+    assert len(list(tmp_path.glob("*-cache"))) == 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("alone", [0, 1])
 def test_a_partner_that_never_starts_ends_the_wait(job, alone, tmp_path):
