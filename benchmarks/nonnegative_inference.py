@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from timing import jitted_timer, report, side_by_side
 
 import optisim
-from optisim.layers.signed import SignedNetwork
 from optisim.learning.nonnegative import convert
+from optisim.systems.nonnegative.signed import SignedNetwork
 
 
 def main():

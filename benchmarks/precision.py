@@ -10,12 +10,12 @@ import numpy as np
 from timing import report
 
 import optisim
-from optisim.experiments.metasurface.layout import detector_pattern
 from optisim.layers.ring_chip import RingChip
 from optisim.learning.nonnegative import convert
 from optisim.physics import diffraction, lightfield, microring, resistor_grid
 from optisim.physics.activations import sinusoidal
 from optisim.physics.grids import grid_points
+from optisim.systems.metasurface.layout import detector_pattern
 
 # Of the largest value. TF32 or bf16 products would give 1e-3 or worse.
 LIMIT = 2e-4
@@ -56,7 +56,7 @@ def analog_percolation(rng):
     return resistor_grid.grid_current, rng.random((256, 8, 8)) < 0.5, np.array(14.0)
 
 
-def value_and_slope(system):
+def value_and_gradient(system):
     function, tables, point = system(np.random.default_rng(0))
     point = jnp.asarray(np.float32(point), float)
 
@@ -71,9 +71,9 @@ def value_and_slope(system):
 def main():
     errors = {}
     for system in (metasurface, light_field, ring_banks, two_rails, analog_percolation):
-        single = value_and_slope(system)
+        single = value_and_gradient(system)
         with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-            double = value_and_slope(system)
+            double = value_and_gradient(system)
         errors[system.__name__] = {
             name: float(f"{np.abs(ours - exact).max() / np.abs(exact).max():.2g}")
             for name, ours, exact in zip(("value", "gradient"), single, double, strict=True)

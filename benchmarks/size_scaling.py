@@ -5,13 +5,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from steps import first_problem, step_bytes, step_timer
+from steps import first_problem, step_bytes, step_timer, trainer_and_model
 from timing import report, side_by_side
 
 import optisim
-from optisim.experiments import build
-from optisim.learning.nonnegative import convert
-from optisim.report import figures
+from optisim.output import figures
 
 
 def metasurface(apertures):
@@ -24,15 +22,14 @@ def lightfield(neurons):
 
 def microring(kernels):
     """Through the banks, with their calibration at every step."""
-    recipe, data = build(optisim.MicroringConfig.preset("paper", kernels=(kernels,)))
-    return recipe.problem_on_banks(recipe.first_problem(data).params, data)
+    trainer, model = trainer_and_model(optisim.MicroringConfig.preset("paper", kernels=(kernels,)))
+    return model.problem_on_banks(trainer, model.first_problem(trainer).params)
 
 
 def nonnegative(neurons):
     """On two rails, with the multiplicative update."""
-    recipe, data = build(optisim.NonNegativeConfig.preset("scratch", hidden=(neurons,)))
-    _, layers, converted = convert(recipe.model, recipe.initial_variables(data), data.train.inputs[:200])
-    return recipe.problem_without_signs(layers, converted, data, 1)[0]
+    trainer, model = trainer_and_model(optisim.NonNegativeConfig.preset("scratch", hidden=(neurons,)))
+    return model.problem_without_signs(trainer, model.start(trainer), 1)
 
 
 def percolation(neurons):

@@ -10,18 +10,24 @@ import jax
 import jax.numpy as jnp
 from timing import seconds
 
-from optisim.experiments import build
+from optisim.learning.model import trainer_for
+from optisim.runs.building import build
+
+
+def trainer_and_model(config):
+    network, data = build(config)
+    return trainer_for(network, data), network.model
 
 
 def first_problem(config):
-    recipe, data = build(config)
-    return recipe.first_problem(data)
+    trainer, model = trainer_and_model(config)
+    return model.first_problem(trainer)
 
 
 def step_timer(problem, steps):
     """Seconds for one step: forward, gradient and the optimiser's update."""
     optimisation, batches = problem.optimisation(), problem.batches(0)[:steps]
-    state, data = optimisation.start(problem.params), jax.device_put(problem.data)
+    state, data = optimisation.start(problem.params, problem.statistics), jax.device_put(problem.data)
     run = partial(optimisation.run, state, problem.tables, data, batches, problem.key)
     return lambda: seconds(run) / len(batches)
 
@@ -29,7 +35,7 @@ def step_timer(problem, steps):
 def step_bytes(problem):
     """The device memory that the compiler plans for a step, with its tables, without the data set."""
     optimisation = problem.optimisation()
-    carry, data = (optimisation.start(problem.params), jnp.zeros(2)), jax.device_put(problem.data)
+    carry, data = (optimisation.start(problem.params, problem.statistics), jnp.zeros(2)), jax.device_put(problem.data)
     lowered = optimisation.steps.lower(carry, problem.tables, data, problem.batches(0), problem.key, 0, 1)
     memory, data_bytes = lowered.compile().memory_analysis(), sum(part.nbytes for part in data)
     return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes - data_bytes

@@ -1,31 +1,43 @@
 """A differentiable simulator for neural networks that compute with incoherent light."""
 
+from optisim import tasks
 from optisim.data import load_dataset
 from optisim.devices import join_processes, use_devices
 from optisim.errors import OptisimError
-from optisim.experiments.lightfield import LightFieldConfig
-from optisim.experiments.metasurface import MetasurfaceConfig
-from optisim.experiments.microring import MicroringConfig
-from optisim.experiments.nonnegative import NonNegativeConfig
-from optisim.experiments.percolation import PercolationConfig
-from optisim.reporting import write_report
-from optisim.run import Run, load_run
-from optisim.sweeps import sweep
-from optisim.tolerances import tolerance
-from optisim.training import train
+from optisim.hardware.surrogate import Surrogate
+from optisim.layers.optics import Imperfection, Optics
+from optisim.learning.model import Model
+from optisim.learning.trainer import Trained
+from optisim.runs.run import Run, load_run
+from optisim.runs.training import fit, train
+from optisim.studies.report import write_report
+from optisim.studies.sweeps import sweep
+from optisim.studies.tolerances import tolerance
+from optisim.systems.lightfield import LightFieldConfig
+from optisim.systems.metasurface import MetasurfaceConfig
+from optisim.systems.microring import MicroringConfig
+from optisim.systems.nonnegative import NonNegativeConfig
+from optisim.systems.percolation import PercolationConfig
 
 __all__ = [
+    "Imperfection",
     "LightFieldConfig",
     "MetasurfaceConfig",
     "MicroringConfig",
+    "Model",
     "NonNegativeConfig",
+    "Optics",
     "OptisimError",
     "PercolationConfig",
     "Run",
+    "Surrogate",
+    "Trained",
+    "fit",
     "join_processes",
     "load_dataset",
     "load_run",
     "sweep",
+    "tasks",
     "tolerance",
     "train",
     "use_devices",

@@ -1,86 +1,39 @@
 """The `optisim` command: parses arguments and prints."""
 
 import argparse
-import dataclasses
 import io
 import json
 import os
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any
+
+import numpy as np
 
 from optisim import devices
 from optisim.console import say
-from optisim.errors import FAILURES, OptisimError, unknown
-from optisim.experiments import RECIPES
-from optisim.experiments.recipe import Config, Metrics
-from optisim.report.tables import metric_rows
-from optisim.reporting import write_report
-from optisim.reproduce import STUDIES, reproduce
-from optisim.run import load_run
+from optisim.errors import FAILURES, OptisimError
+from optisim.flags import Parser, add_devices, add_model, add_settings, parse_size, parse_sizes, settings_given
+from optisim.learning.config import SYSTEMS
+from optisim.learning.network import Metrics
+from optisim.output.tables import metric_rows, shown
+from optisim.runs.building import Given
 from optisim.runs.claim import latest_folder
 from optisim.runs.folder import RunFolder
+from optisim.runs.run import load_run
+from optisim.runs.training import folder_to_resume, train_given
 from optisim.settings import read_toml
-from optisim.spectrum import write_spectrum
-from optisim.sweeps import sweep
+from optisim.studies.report import write_report
+from optisim.studies.reproduce import STUDIES, reproduce
+from optisim.studies.sweeps import sweep
+from optisim.studies.tolerances import tolerance
+from optisim.systems.microring.spectrum import write_spectrum
 from optisim.text import one_line
-from optisim.tolerances import tolerance
-from optisim.training import folder_to_resume, train
-
-# Marks the parsed arguments that are settings of a system.
-SETTING = "setting:"
-
-
-class Parser(argparse.ArgumentParser):
-    """Reports a mistake in one line, with the nearest flag."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise OptisimError(f"{message} (see {self.prog} --help)")
-
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        namespace, extra = super().parse_known_args(args, namespace)
-        for flag in (word.partition("=")[0] for word in extra if word.startswith("--")):
-            raise unknown("option", flag, self._option_string_actions)
-        return namespace, extra
-
-
-def _add_settings(group: Any, config_type: type[Config], names: Collection[str], *, with_values: bool) -> None:
-    quick = config_type.preset()
-    for field in (field for field in dataclasses.fields(config_type) if field.name in names):
-        kind: Any = field.type
-        options: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
-        if kind is bool:
-            options = {"action": argparse.BooleanOptionalAction}
-        elif get_origin(kind) is Literal:
-            options = {"type": type(get_args(kind)[0]), "metavar": "|".join(map(str, get_args(kind)))}
-        elif get_origin(kind) is tuple:
-            options = {"type": get_args(kind)[0], "nargs": "*", "metavar": "N"}
-        help = (field.metadata["help"] + f" [{getattr(quick, field.name)}]" * with_values).replace("%", "%%")
-        flag, key = "--" + field.name.replace("_", "-"), SETTING + field.name
-        group.add_argument(flag, dest=key, default=argparse.SUPPRESS, help=help, **options)
-
-
-def _settings_given(args: argparse.Namespace) -> dict[str, Any]:
-    return {name.removeprefix(SETTING): value for name, value in vars(args).items() if name.startswith(SETTING)}
 
 
 def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
-
-
-def _add_devices(parser: argparse.ArgumentParser, *, processes: bool = False) -> None:
-    group = parser.add_argument_group("devices")
-    group.add_argument("--devices", type=int, metavar="N", help="compute on N devices; a CPU is divided into N [1]")
-    if processes:
-        help = "join a Slurm or MPI job's other processes; those on one machine divide its GPUs"
-        group.add_argument("--distributed", action="store_true", help=help)
-        group.add_argument("--coordinator", metavar="HOST:PORT", help="or join them at process 0's address")
-        group.add_argument("--processes", type=int, metavar="N", help="how many processes there are")
-        group.add_argument("--process-id", type=int, metavar="N", help="which this one is, from 0")
 
 
 def _choose_devices(args: argparse.Namespace) -> None:
@@ -96,27 +49,31 @@ def _choose_devices(args: argparse.Namespace) -> None:
 
 
 def _print_metrics(metrics: Metrics) -> None:
-    for name, shown in metric_rows(metrics):
-        print(f"{name}: {shown}")
+    for name, value in metric_rows(metrics):
+        print(f"{name}: {value}")
+
+
+def _given_again(args: argparse.Namespace) -> dict[str, Any]:
+    return _given(args, "model", "task", "hardware")
 
 
 def _train(args: argparse.Namespace) -> None:
-    config_type, flags = RECIPES[args.system].config_type, _settings_given(args)
+    config_type, flags = SYSTEMS[args.system], settings_given(args)
     with devices.in_step():
         settings = read_toml(args.config) if args.config else {}
         folder = folder_to_resume(RunFolder(args.out or latest_folder(args.system))) if args.resume else None
         if folder and folder.started and not args.preset:
             settings = folder.config() | settings
         config = config_type.from_file(args.preset or "quick", settings, flags)
-    options = {name: getattr(args, name) for name in ("resume", "overwrite", "pictures")}
-    run = train(config, args.out, hardware=flags.get("hardware") or None, **options)
+    given = Given(**_given_again(args), hardware=flags.get("hardware") or None)
+    run = train_given(config, given, args.out, resume=args.resume, overwrite=args.overwrite, pictures=args.pictures)
     if devices.leads():
         _print_metrics(run.metrics)
         print(f"run folder: {run.path}")
 
 
 def _sweep(args: argparse.Namespace) -> None:
-    found = sweep(args.file, args.out, **_given(args, "data", "epochs"))
+    found = sweep(args.file, args.out, **_given(args, "data", "epochs"), **_given_again(args))
     if devices.leads():
         print(f"{found.report()}\n\nsweep folder: {found.path}")
     if found.failed:
@@ -125,9 +82,7 @@ def _sweep(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    metrics = load_run(args.run, hardware=args.hardware).evaluate(
-        args.data, invert=args.invert, **_settings_given(args)
-    )
+    metrics = load_run(args.run, **_given_again(args)).evaluate(args.data, invert=args.invert, **settings_given(args))
     if args.json:
         print(json.dumps(metrics))
     else:
@@ -135,29 +90,35 @@ def _evaluate(args: argparse.Namespace) -> None:
 
 
 def _predict(args: argparse.Namespace) -> None:
-    found = load_run(args.run, hardware=args.hardware).predict_each(args.images, invert=args.invert)
-    for path, names in zip(args.images, found, strict=True):
-        for page, name in enumerate(names, 1):
-            print(one_line(path) + f":{page}" * (len(names) > 1), one_line(name), sep="\t")
+    found = load_run(args.run, **_given_again(args)).predict_each(args.images, invert=args.invert)
+    for path, in_file in zip(args.images, found, strict=True):
+        for page, prediction in enumerate(in_file, 1):
+            cells = (
+                [one_line(prediction)] if isinstance(prediction, str) else np.float32(prediction).ravel().astype(str)
+            )
+            print(one_line(path) + f":{page}" * (len(in_file) > 1), *cells, sep="\t")
 
 
 def _export(args: argparse.Namespace) -> None:
-    run = load_run(args.run, hardware=args.hardware)
+    run = load_run(args.run, **_given_again(args))
     written = run.export(args.to, levels=args.levels, overwrite=args.overwrite)
     say(f"wrote {args.to}")
+    metric = "accuracy" if "test_accuracy" in run.metrics else run.main_metric
     try:
-        print(f"test accuracy as written: {run.accuracy_of(written, args.data):.2%}")
+        print(f"test {metric} as written: {shown(metric, run.accuracy_of(written, args.data))}")
     except OptisimError as error:
-        say(f"its accuracy was not measured: {error}")
+        say(f"its {metric} was not measured: {error}")
 
 
 def _tolerance(args: argparse.Namespace) -> None:
-    options = {name: getattr(args, name) for name in ("data", "only", "draws", "images", "seed")}
-    print(tolerance(load_run(args.run), out=args.out or args.run, **options).report())
+    options = {name: getattr(args, name) for name in ("data", "only", "threshold", "draws", "images", "seed")}
+    run = load_run(args.run, **_given_again(args))
+    print(tolerance(run, values=dict(args.values), out=args.out or args.run, **options).report())
 
 
 def _report(args: argparse.Namespace) -> None:
-    write_report(args.runs, args.to, data=args.data, tolerances=args.tolerances, overwrite=args.overwrite)
+    options = {name: getattr(args, name) for name in ("data", "tolerances", "overwrite")}
+    write_report(args.runs, args.to, **options, **_given_again(args))
     print(args.to)
 
 
@@ -172,6 +133,7 @@ def _reproduce(args: argparse.Namespace) -> None:
 
 
 def build_parser() -> Parser:
+    """The parser of every command."""
     parser = Parser(prog="optisim", description="Simulate and train neural networks made of incoherent light.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -183,14 +145,26 @@ def build_parser() -> Parser:
     def on_run(name: str, action: Callable[[argparse.Namespace], None], help: str) -> argparse.ArgumentParser:
         sub = command(name, action, help)
         sub.add_argument("run", type=Path, metavar="RUN", help="a run folder")
-        _add_devices(sub)
+        add_model(sub)
+        add_devices(sub)
         return sub
 
-    systems = command("train", _train, "train a device").add_subparsers(dest="system", required=True, metavar="SYSTEM")
-    for name, recipe in RECIPES.items():
-        summary = recipe.config_type.__doc__
-        sub = systems.add_parser(name, help=summary, description=summary)
-        sub.add_argument("--preset", metavar="|".join(recipe.config_type.presets), help="where settings start [quick]")
+    listed: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    own_imperfections = {
+        "type": parse_size,
+        "metavar": "NAME=VALUE",
+        "help": "an imperfection of your own optics",
+        **listed,
+    }
+    systems = command("train", _train, "train one of the systems, or your own MODULE:FACTORY").add_subparsers(
+        dest="system", required=True, metavar="SYSTEM"
+    )
+    for name, config_type in SYSTEMS.items():
+        summary = config_type.__doc__
+        sub = systems.add_parser(
+            name, help=summary, description=f"{summary} Values in brackets are the quick preset's."
+        )
+        sub.add_argument("--preset", metavar="|".join(config_type.presets), help="where settings start [quick]")
         sub.add_argument("--config", type=Path, metavar="FILE.toml", help="overrides the preset; flags override both")
         sub.add_argument("--out", type=Path, metavar="RUN", help=f"the run folder [runs/{name}, numbered if taken]")
         sub.add_argument("--resume", action="store_true", help="continue the run, if there is one")
@@ -200,16 +174,20 @@ def build_parser() -> Parser:
         sub.add_argument(
             "--pictures", action=argparse.BooleanOptionalAction, default=True, help="draw the run's pictures"
         )
-        _add_devices(sub, processes=True)
-        group = sub.add_argument_group("settings (the quick preset's value in brackets)")
-        _add_settings(group, recipe.config_type, recipe.config_type.__dataclass_fields__, with_values=True)
+        add_devices(sub, processes=True)
+        if name == "model":
+            add_model(sub)
+            sub.add_argument("--set", **own_imperfections)
+        for subject, names in config_type.by_subject().items():
+            add_settings(sub.add_argument_group(subject), config_type, names, with_values=True)
 
     sub = command("sweep", _sweep, "train a grid of settings and seeds; a second call does what is missing")
     sub.add_argument("file", type=Path, metavar="FILE.toml")
     sub.add_argument("--out", type=Path, metavar="FOLDER", help="for the runs, the table and plots [runs/sweep-FILE]")
     sub.add_argument("--data", metavar="SOURCE", help="train every point on this instead of the file's data")
     sub.add_argument("--epochs", type=int, metavar="N", help="shorten every training, for a first look")
-    _add_devices(sub, processes=True)
+    add_model(sub)
+    add_devices(sub, processes=True)
 
     sub = on_run("evaluate", _evaluate, "test a run again")
     sub.add_argument("--data", metavar="SOURCE", help="test on this instead of the run's own data")
@@ -218,14 +196,15 @@ def build_parser() -> Parser:
 
     inverting: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "help": "take the images' negatives"}
     sub.add_argument("--invert", **inverting)
+    sub.add_argument("--set", **own_imperfections)
     listed_so_far: set[str] = set()
-    for name, recipe in RECIPES.items():
-        new = set(recipe.config_type.after_training()) - listed_so_far
+    for name, config_type in SYSTEMS.items():
+        new = set(config_type.after_training()) - listed_so_far
         group = sub.add_argument_group(f"imperfections for this test alone: {name}, and systems that share them")
-        _add_settings(group, recipe.config_type, new, with_values=False)
+        add_settings(group, config_type, new, with_values=False)
         listed_so_far |= new
 
-    sub = on_run("predict", _predict, "print each image's path, a tab and its class")
+    sub = on_run("predict", _predict, "print each image's path, a tab and its class or value")
     sub.add_argument("--invert", **inverting)
     sub.add_argument("--hardware", metavar="simulated|MODULE:FACTORY", help="measure on this hardware")
     sub.add_argument("images", nargs="+", metavar="IMAGE")
@@ -245,10 +224,16 @@ def build_parser() -> Parser:
     sub.add_argument("--hardware", metavar="simulated|MODULE:FACTORY", help="measure the accuracy on this hardware")
     sub.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
 
-    listed: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-    sub = on_run("tolerance", _tolerance, "measure accuracy against each imperfection")
+    sub = on_run(
+        "tolerance", _tolerance, "measure the result against each imperfection, and the yield with all of them"
+    )
     sub.add_argument("--data", metavar="SOURCE", help="test on this instead of the run's own data")
     sub.add_argument("--only", metavar="SETTING", help="sweep only these imperfections", **listed)
+    sub.add_argument(
+        "--values", type=parse_sizes, metavar="NAME=X,Y", help="your own sizes for an imperfection", **listed
+    )
+    help = "what a device must reach to count for the yield; an accuracy as a fraction [one point under the run's]"
+    sub.add_argument("--threshold", "--min-accuracy", type=float, metavar="X", help=help)
     sub.add_argument("--draws", type=int, default=20, metavar="N", help="random devices at each size [20]")
     sub.add_argument("--images", type=int, default=1000, metavar="N", help="test images at most [1000]")
     sub.add_argument("--seed", type=int, default=0, metavar="N", help="seeds the draws [0]")
@@ -262,7 +247,8 @@ def build_parser() -> Parser:
     sub.add_argument("--tolerances", action=argparse.BooleanOptionalAction, default=True, help=help)
     sub.add_argument("--data", metavar="SOURCE", help="measure every run's tolerances afresh on this data")
     sub.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
-    _add_devices(sub)
+    add_model(sub)
+    add_devices(sub)
 
     sub = command("spectrum", _spectrum, "compute a ring bank's through and drop power")
     sub.add_argument("bank", type=Path, metavar="BANK.toml")
@@ -276,15 +262,19 @@ def build_parser() -> Parser:
     sub.add_argument("--out", type=Path, metavar="FOLDER", help="for runs and plots [runs/reproduce-NAME]")
     sub.add_argument("--epochs", type=int, metavar="N", help="shorten every training, for a first look")
     sub.add_argument("--seed", type=int, metavar="N", help="seed every training with this")
-    _add_devices(sub)
+    add_devices(sub)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # redirected output on Windows has no Greek letters
     try:
-        args = build_parser().parse_args(argv)
+        words = list(sys.argv[1:] if argv is None else argv)
+        if words[:1] == ["train"] and ":" in "".join(words[1:2]):
+            words[1:1] = ["model", "--model"]
+        args = build_parser().parse_args(words)
         _choose_devices(args)
         args.action(args)
     except FAILURES as error:

@@ -11,6 +11,7 @@ from optisim.devices import leads
 
 
 def say(message: str) -> None:
+    """Print a message to standard error, from the first process only."""
     if leads():
         print(message, file=sys.stderr, flush=True)
 

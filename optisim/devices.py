@@ -1,4 +1,4 @@
-"""The devices and processes that optisim computes on.
+"""The compute devices (CPUs, GPUs or TPUs) and processes that optisim runs on. No device here is optical.
 
 Only what goes through `spread` runs on all devices. Its results come back as ordinary local arrays, so the rest of
 optisim is the same for one device and for a cluster. Every process runs all of it, and only the first writes.
@@ -39,10 +39,16 @@ class _SharedFailure(OptisimError):
 
 
 def join_processes(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> None:
-    """Join the other processes of a job through `jax.distributed`, which finds under Slurm or MPI what is not given.
+    """Join the other processes of a job, through `jax.distributed`.
 
     Call it before anything computes, and then `use_devices`. Processes on one machine divide its GPUs. From here on,
     this process exits with a message and status 1 if another is lost, or has not come within `$OPTISIM_JOIN_SECONDS`.
+    Under Slurm or MPI, arguments that are left out are found from the environment.
+
+    Args:
+      coordinator: "HOST:PORT", at which process 0 listens.
+      processes: the number of processes in the job.
+      process_id: this process's number, from 0.
     """
     if processes is not None and process_id is not None and not 0 <= process_id < processes:
         raise OptisimError(f"the process id must be from 0 to one less than the {processes} processes")
@@ -112,10 +118,13 @@ def _from_all(value: Any) -> list[Any]:
 
 
 def use_devices(count: int | None = None) -> None:
-    """Compute on `count` of each process's devices from now on, or on all that it has.
+    """Choose how many compute devices (CPUs, GPUs or TPUs) later computations are split between.
 
-    A CPU is divided into that many virtual devices, which JAX allows only before its first computation. In a job
-    of several processes on CPUs, this turns JAX's persistent compilation cache off.
+    In a job of several processes on CPUs, this turns JAX's persistent compilation cache off.
+
+    Args:
+      count: how many of each process's devices to use, or None for all. A CPU is divided into that many virtual
+        devices, which JAX allows only before its first computation.
     """
     global _mesh
     if count is not None and not 1 <= count <= MAX_DEVICES:
@@ -149,10 +158,12 @@ def _stop_caching_programs() -> None:
 
 
 def count() -> int:
+    """The number of compute devices in use, over all processes."""
     return 1 if _mesh is None else _mesh.size
 
 
 def processes() -> int:
+    """The number of processes that compute together."""
     return 1 if _mesh is None else jax.process_count()
 
 
@@ -177,7 +188,7 @@ def on_host() -> Any:
 
 
 def placed(arrays: PyTree, axes: PyTree = None) -> PyTree:
-    """Large arguments, moved to the devices once: whole, or filled up and split along each array's entry in `axes`."""
+    """Put large arrays on the compute devices once: replicated, or padded and split along their entries in `axes`."""
     if (mesh := _mesh) is None:
         return jax.device_put(arrays)
 
@@ -214,7 +225,7 @@ def spread(function: Callable) -> Callable:
 
 
 def in_step() -> AbstractContextManager[None]:
-    """Wait for every process to get through the block. If one cannot, all raise its error, and none is left waiting."""
+    """A barrier: wait for every process to finish the block. If one fails, all raise its error."""
     return _in_step(None)
 
 

@@ -11,7 +11,11 @@ class OptisimError(ValueError):
     """Bad input or a failed run. The message names the cause; the command line prints it alone."""
 
 
-# What ends a run without being a fault in optisim. JAX raises for a full device, or a process that has gone.
+class ShapeError(OptisimError):
+    """Data and a model that do not fit each other."""
+
+
+# What ends a run without being a fault in optisim. JAX raises for a full compute device, or a lost process.
 FAILURES = (OptisimError, OSError, MemoryError, jax.errors.JaxRuntimeError)
 
 

@@ -42,6 +42,7 @@ def deadline(seconds: float, cause: str) -> threading.Timer:
 
 
 def is_loopback(address: str) -> bool:
+    """Whether a HOST:PORT address can be reached only from this machine."""
     return address.startswith(("localhost:", "127.", "[::1]:"))
 
 

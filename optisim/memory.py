@@ -27,7 +27,7 @@ def available_bytes() -> int:
 def require_memory(needed_bytes: float, what: str, remedy: str, *, on_device: bool = False) -> None:
     """Refuse work for which this process lacks the memory.
 
-    With `on_device`, the bytes are to be spread evenly over its devices. A CPU's memory is the host's.
+    With `on_device`, the bytes are to be spread evenly over its compute devices. A CPU's memory is the host's.
     """
     if needed_bytes < 1e6:  # asked for every small file of a data set
         return

@@ -1,20 +1,23 @@
 """Frozen, self-checking settings. One declaration gives the TOML key, the flag, its help and its limits."""
 
 import dataclasses
+import inspect
 import math
 import numbers
 import operator
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, get_args, get_origin
+from typing import Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin
 
 from optisim.errors import OptisimError, reading, unknown
 from optisim.text import decode_text, one_line
 
 S = TypeVar("S", bound="Settings")
+# Settings, separated by spaces, and the condition without which they have no effect: whether it is met, and in words.
+Need = tuple[str, Any, str]
 _LIMITS = {"above": operator.gt, "at_least": operator.ge, "below": operator.lt, "at_most": operator.le}
 
 
@@ -24,13 +27,16 @@ def setting(default: Any, help: str, **limits: float) -> Any:
 
 
 def imperfection(default: Any, help: str, **limits: float) -> Any:
-    """Declare a field that a trained device can also be tested under."""
+    """Declare a field like `setting`, for an imperfection: one that can also be changed to test a trained device."""
     return dataclasses.field(default=default, metadata={"help": help, "limits": limits, "after_training": True})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Checks every field's type and limits when it is made."""
+    """The base of frozen dataclasses of settings. It checks every field's type and limits on construction."""
+
+    # The first setting of each subject that this class declares, with the subject's title in `--help`.
+    subjects: ClassVar[Mapping[str, str]] = {}
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -40,6 +46,36 @@ class Settings:
 
     def check(self) -> None:
         """Raise for values that are wrong only in combination."""
+
+    def needs(self) -> Iterator[Need]:
+        """The conditions without which settings have no effect. A test checks that no setting's is left out."""
+        return iter(())
+
+    def idle_settings(self) -> dict[str, str]:
+        """The settings that have no effect beside the others, each with the condition that it lacks."""
+        return {name: condition for names, met, condition in self.needs() if not met for name in names.split()}
+
+    def refuse_idle(self, names: Iterable[str]) -> None:
+        for name in names:
+            raise OptisimError(f"{name} has no effect unless {self.idle_settings()[name]}: leave it out")
+
+    @classmethod
+    def after_training(cls) -> list[str]:
+        """The names of the imperfections, which can be changed to test a trained device."""
+        return [field.name for field in dataclasses.fields(cls) if field.metadata.get("after_training")]
+
+    @classmethod
+    def by_subject(cls) -> dict[str, list[str]]:
+        """The names of the settings under their subjects, with the class's own subjects first."""
+        subject_of: dict[str, str] = {}
+        for base in reversed(cls.__mro__):
+            subject = "other"
+            for name in (name for name in inspect.get_annotations(base) if name in cls.__dataclass_fields__):
+                subject = vars(base).get("subjects", {}).get(name, subject)
+                subject_of.setdefault(name, subject)
+        own = [title for base in cls.__mro__ for title in vars(base).get("subjects", {}).values()]
+        names = [field.name for field in dataclasses.fields(cls)]
+        return {title: [name for name in names if subject_of[name] == title] for title in dict.fromkeys(own)}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
@@ -92,5 +128,6 @@ def _checked(name: str, value: Any, kind: Any, limits: Mapping[str, float]) -> A
 
 
 def read_toml(path: str | Path) -> dict[str, Any]:
+    """The contents of a TOML file, in any encoding that `decode_text` reads."""
     with reading(path):
         return tomllib.loads(decode_text(Path(path).read_bytes()))

@@ -1,4 +1,4 @@
-"""Users' text on its way in and out."""
+"""Decoding users' text files, and escaping their text for display."""
 
 import ftfy
 

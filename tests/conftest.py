@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -13,6 +14,9 @@ settings.register_profile(
 )
 settings.load_profile("optisim")
 jax.config.update("jax_num_cpu_devices", 4)
+# Tracing makes many small objects, and recording where each came from is slow.
+gc.set_threshold(100_000, 50, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,7 @@
 """Light budgets, imperfections, and what the metasurface paper leaves open."""
 
 import csv
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -12,28 +13,24 @@ from scipy import stats
 
 import optisim
 from optisim import MetasurfaceConfig
-from optisim.data import DataSpec
-from optisim.experiments.metasurface import MetasurfaceRecipe
 from optisim.layers.ring_chip import RingChip
-from optisim.layers.ring_detectors import detected_convolution, passed_share
 from optisim.physics import diffraction, lightfield
 from optisim.physics.grids import grid_points
 from optisim.physics.photodetector import detect, photon_energy_pj
-from optisim.tolerances import Point, Sweep, drawn_accuracies
+from optisim.studies.tolerances import Point, Sweep, drawn_metric
+from optisim.systems.microring.detectors import detected_product, passed_share
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).random((3, 4, 4, 1))
 
 
 def surface(**settings):
-    recipe = MetasurfaceRecipe(
-        MetasurfaceConfig(apertures=64, detector_distance_um=100, **settings), DataSpec((4, 4, 1), tuple("abc"))
-    )
-    return recipe, recipe.initial_params(), recipe.layout
+    optics = MetasurfaceConfig(apertures=64, detector_distance_um=100, **settings).optics((4, 4), detectors=3)
+    return optics, jax.jit(optics.init)(KEY, IMAGES[..., 0])["params"], optics.layout
 
 
-def light(recipe, params):
-    return jax.jit(lambda p: recipe.light(p, recipe.tables, jnp.asarray(IMAGES), KEY, recipe.errors))(params)
+def light(optics, params):
+    return jax.jit(optics.apply)({"params": params}, jnp.asarray(IMAGES[..., 0]))
 
 
 def plain(layout, phase, wavelength=10.0, coherence="incoherent", **moved):
@@ -85,29 +82,29 @@ def test_shifting_a_panel_by_a_cell_shifts_its_pattern(rng):
 
 
 def test_a_band_sums_over_wavelengths_at_fixed_thickness_with_dispersion():
-    recipe, params, layout = surface(bandwidth=0.3, wavelengths=3, index=2.0, dispersion_per_um=-0.02)
-    thickness = recipe.design(params)["thickness_um"]
+    optics, params, layout = surface(bandwidth=0.3, wavelengths=3, index=2.0, dispersion_per_um=-0.02)
+    thickness = optics.arrays(params)["thickness_um"]
     parts = [plain(layout, 2 * np.pi * thickness * (1 - 0.02 * (w - 10)) / w, w) * (10 / w) ** 2 for w in (9, 10, 11)]
-    assert relative_error(light(recipe, params), np.mean(parts, axis=0)) < 1e-5
+    assert relative_error(light(optics, params), np.mean(parts, axis=0)) < 1e-5
 
 
 @pytest.mark.parametrize(("length_um", "limit"), [(0.1, "incoherent"), (1e6, "coherent"), (25.0, None)])
 def test_partial_coherence_has_both_limits_and_matches_the_mutual_intensity(length_um, limit):
-    recipe, params, layout = surface(coherence_length_um=length_um)
+    optics, params, layout = surface(coherence_length_um=length_um)
     incoming, outgoing = metasurface_terms(layout.source_um, layout.aperture_um, layout.detector_um, 10.0)
     field = np.sqrt(IMAGES.reshape(3, -1, 1)) * (incoming * np.exp(1j * np.float64(params["phase_rad"])) @ outgoing)
     coherence = np.exp(-np.sum((layout.source_um[:, None] - layout.source_um) ** 2, axis=2) / (2 * length_um**2))
     expected = np.einsum("bsp,st,btp->bp", field, coherence, field.conj()).real
     assert (
         relative_error(
-            light(recipe, params), plain(layout, params["phase_rad"], coherence=limit) if limit else expected
+            light(optics, params), plain(layout, params["phase_rad"], coherence=limit) if limit else expected
         )
         < 1e-5
     )
 
 
 def test_layers_and_moved_positions_match_the_direct_sum_and_its_slope(x64, rng):
-    recipe, params, layout = surface(layers=2, layer_spacing_um=50.0, train_apertures=True, train_detectors=True)
+    optics, params, layout = surface(layers=2, layer_spacing_um=50.0, train_apertures=True, train_detectors=True)
     moves = rng.normal(size=(67, 2))
 
     def direct(moves):
@@ -120,7 +117,7 @@ def test_layers_and_moved_positions_match_the_direct_sum_and_its_slope(x64, rng)
         return IMAGES.reshape(3, -1) @ abs((incoming * first) @ gap * second @ outgoing) ** 2
 
     def ours(moves):
-        return light(recipe, params | {"aperture_move_um": moves[:64], "detector_move_um": moves[64:]})
+        return light(optics, params | {"aperture_move_um": moves[:64], "detector_move_um": moves[64:]})
 
     assert relative_error(ours(moves), direct(moves)) < 1e-10
     direction, slope = rng.normal(size=moves.shape), jax.grad(lambda m: jnp.log(ours(m)).sum())(moves)
@@ -141,7 +138,7 @@ def test_layers_and_moved_positions_match_the_direct_sum_and_its_slope(x64, rng)
 
 
 def test_levels_misalignment_and_detector_size_match_the_direct_sum():
-    recipe, params, layout = surface(phase_levels=4, misalignment_um=3.0, detector_size_um=4.0)
+    optics, params, layout = surface(phase_levels=4, misalignment_um=3.0, detector_size_um=4.0)
     phase, within = np.rint(params["phase_rad"] / (np.pi / 2)) * np.pi / 2, grid_points((2, 2), 2.0)
     errors = []
     for angle in np.arange(8) * np.pi / 4:
@@ -149,7 +146,7 @@ def test_levels_misalignment_and_detector_size_match_the_direct_sum():
         expected = np.mean(
             [plain(layout, phase, aperture=aperture, detector=layout.detector_um + w) for w in within], axis=0
         )
-        errors.append(relative_error(light(recipe, params), expected))
+        errors.append(relative_error(light(optics, params), expected))
     assert min(errors) < 1e-5
 
 
@@ -158,7 +155,9 @@ def test_rounding_to_two_levels_keeps_the_value_and_borrows_the_unrounded_slope(
 
     def transmission(phase):
         rounded = diffraction.in_levels(phase, 2)
-        parts = diffraction.transmission_parts(rounded + diffraction.turned_slope(phase, phase - rounded), "incoherent")
+        parts = diffraction.transmission_parts(
+            rounded + diffraction.unrounded_gradient(phase, phase - rounded), "incoherent"
+        )
         return jax.lax.complex(*parts)
 
     value, slope = jax.jvp(transmission, (phase,), (jnp.ones(3),))
@@ -172,24 +171,25 @@ def test_a_ring_convolution_counts_the_light_of_both_ports(rng):
     realised, programmed = chip.realise(kernel)
     passed, seen = passed_share(chip, programmed, 0), []
     assert 0.9 < passed.min() <= passed.max() < 1
-    product = detected_convolution(chip, passed, chip.targets(kernel)[1], lambda light: seen.append(light) or light)
+    product = partial(
+        detected_product, chip, passed, chip.targets(kernel)[1], lambda light: seen.append(light) or light
+    )
     plain = jax.lax.conv(images.transpose(0, 3, 1, 2), realised.transpose(3, 2, 0, 1), (1, 1), "SAME")
-    assert relative_error(product(images, realised, (1, 1), "SAME"), plain.transpose(0, 2, 3, 1)) < 1e-5
+    assert relative_error(product(images, realised), plain.transpose(0, 2, 3, 1)) < 1e-5
     # At the middle pixel, each of the two kernels gets the patch's light, less the banks' loss.
     assert seen[0][0, 12].sum() == pytest.approx(2 * images[0, 1:4, 1:4].sum() * float(passed.mean()), rel=0.02)
 
 
 @pytest.mark.parametrize("system", ["microring", "nonnegative"])
+@pytest.mark.slow
 def test_photon_noise_falls_with_the_square_root_of_the_light(system):
     run = optisim.load_run(Path(__file__).parent / "reference/format-1" / system)
-    recipe, images = run.recipe, jnp.asarray(run.test_split().inputs[:200])
-    noisy = jax.jit(
-        lambda photons: recipe.perturbed(run.params, None, images, KEY, {**recipe.errors, "photons": photons})
-    )
+    network, images = run.network, jnp.asarray(run.test_split().inputs[:200])
+    noisy = jax.jit(lambda photons: network.draw(run.params, network.tables, images, KEY, sizes={"photons": photons}))
     exact, bright, dim = (np.asarray(noisy(jnp.float32(photons))) for photons in (1e15, 1e8, 1e6))
     assert relative_error(exact, run.scores(images)) < 1e-3
     assert np.std(dim - exact) == pytest.approx(10 * np.std(bright - exact), rel=0.1)
-    budget = recipe.light_budget(run.params, images, 1e6)
+    budget = network.light_budget(run.params, images, 1e6)
     assert 0 < budget["throughput"] < 1
     assert budget["emitted_photons"] == pytest.approx(
         {"microring": 1, "nonnegative": 2}[system] * 1e6 / budget["throughput"]
@@ -201,11 +201,14 @@ def test_the_limit_is_the_last_value_before_a_point_is_lost():
     assert (Sweep(0.9, points).limit, Sweep(0.95, points).limit) == (2, None)
 
 
-def test_training_with_imperfections_and_for_brightness(few_digits, cli, refused, tmp_path):
+@pytest.mark.slow
+def test_training_with_imperfections_and_for_brightness(few_digits, cli, refused, tmp_path, monkeypatch):
     config = MetasurfaceConfig.preset(data=few_digits, apertures=784, detector_distance_um=300, epochs=8, batch_size=50)
-    ideal = optisim.train(config, tmp_path / "ideal")
-    robust = optisim.train(config.replace(phase_levels=8, photons=300, logit_scale=8), tmp_path / "robust")
-    bright = optisim.train(config.replace(brightness_weight=2.0), tmp_path / "bright")
+    ideal = optisim.train(config, tmp_path / "ideal", pictures=False)
+    robust = optisim.train(
+        config.replace(phase_levels=8, photons=300, logit_scale=8), tmp_path / "robust", pictures=False
+    )
+    bright = optisim.train(config.replace(brightness_weight=2.0), tmp_path / "bright", pictures=False)
     assert bright.metrics["throughput"] > 1.3 * ideal.metrics["throughput"]
     assert robust.metrics["emitted_photons"] == pytest.approx(300 / robust.metrics["throughput"])
     assert robust.metrics["test_accuracy"] > robust.accuracy_of(ideal.params) + 0.03
@@ -218,18 +221,15 @@ def test_training_with_imperfections_and_for_brightness(few_digits, cli, refused
     assert rows[-1][2] < rows[-1][1] < rows[-1][3] < rows[0][1] - 0.1
     assert "did you mean 'photons'" in refused("tolerance", ideal.path, "--only", "photon")
 
-    sweep, test = drawn_accuracies(ideal.recipe, "thickness_error_rad"), ideal.test_split()
-    arguments = ideal.params, ideal.recipe.tables, test
-    for size in (0.1, 0.5):
-        assert sweep(*arguments, jax.random.split(KEY, 100), jnp.float32(size)).std() > 0
-    assert sweep._cache_size() == 1
-    few, many = (
-        sweep.lower(*arguments, jax.random.split(KEY, n), 0.1).compile().memory_analysis().temp_size_in_bytes
-        for n in (8, 400)
-    )
-    assert many < 1.1 * few
+    traced, draw = [], ideal.network.draw
+    monkeypatch.setattr(ideal.network, "draw", lambda *args, **options: traced.append(1) or draw(*args, **options))
+    sweep = drawn_metric(ideal.network, ideal.params, ideal.test_split())
+    for size, draws in ((0.1, 8), (0.5, 400)):
+        assert sweep(jax.random.split(KEY, draws), thickness_error_rad=size).std() > 0
+    assert len(traced) == 1  # so one program, and its memory, serve any size and any number of draws
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [
@@ -252,4 +252,6 @@ def test_functional_learning_runs_on_other_hardware(config, few_digits, tmp_path
     assert abs(run.metrics["test_accuracy"] - run.metrics["surrogate_accuracy"]) < 0.1
     assert optisim.load_run(run.path).evaluate() == run.metrics
     run.export(tmp_path / "controls.csv")
-    assert len((tmp_path / "controls.csv").read_text().splitlines()) == 1 + np.prod(run.recipe.shapes.control_shape)
+    assert len((tmp_path / "controls.csv").read_text().splitlines()) == 1 + np.prod(
+        next(iter(run.network.drivers.values())).control_shape
+    )

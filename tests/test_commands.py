@@ -54,6 +54,7 @@ def test_the_stored_config_repeats_the_run_and_a_seed_changes_it(run, cli, tmp_p
     assert not same_params(run.path, tmp_path / "again")
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_result(run, few_digits, cli, refused, tmp_path):
     out = tmp_path / "killed"
     words = ["train", "metasurface", "--data", few_digits, *SMALL, "--out", out]
@@ -173,6 +174,7 @@ def test_damaged_runs_and_images_are_named(run, refused, tmp_path):
     assert "upgrade optisim" in refused("evaluate", copy)
 
 
+@pytest.mark.slow
 def test_reproduce_prints_ours_beside_the_papers(few_digits, cli, refused, tmp_path):
     words = ["reproduce", "metasurface", "--data", few_digits, "--epochs", 1, "--out", tmp_path]
     table = cli(*words, "--only", "paper", "linear")

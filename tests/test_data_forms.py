@@ -50,6 +50,36 @@ def test_tables_with_an_image_on_each_row(small, clean, tmp_path, form):
     assert_holds([alone.train, alone.validation, alone.test], small["x_train"], small["y_train"])
 
 
+def test_columns_and_labels_are_not_matched_by_position_against_their_names(small, clean, tmp_path):
+    order = sorted(range(784), key=str)
+    for part, images, labels in parts(small):
+        header = "label," + ",".join(f"pixel{i}" for i in order)
+        write_csv(tmp_path / f"{part}.csv", images.reshape(-1, 784)[:, order], labels, header)
+    assert_same(load_dataset(tmp_path), clean)
+    for part, header in zip(PARTS, ("label,a,b,c,d", "label,a,b,d,c"), strict=True):
+        write_csv(tmp_path / f"{part}.csv", small["x_train"][:, 14, 12:16], small["y_train"], header)
+    with pytest.raises(OptisimError, match="same columns in different orders"):
+        load_dataset(tmp_path)
+
+    (folder := tmp_path / "apart").mkdir()
+    np.save(folder / "x.npy", small["x_train"])
+    (folder / "y.csv").write_text("0\n" + "".join(f"{label}\n" for label in small["y_train"]))
+    found = load_dataset(folder)
+    assert_holds([found.train, found.validation, found.test], small["x_train"], small["y_train"])
+    (folder / "y.csv").write_text("id,label\n" + "".join(f"{59 - i},{y}\n" for i, y in enumerate(small["y_train"])))
+    with pytest.raises(OptisimError, match="ids are out of order"):
+        load_dataset(folder)
+
+
+def test_deep_ppm_is_refused_and_an_imagej_palette_is_left_out(small, tmp_path):
+    (tmp_path / "a.ppm").write_bytes(b"P6 1 1 4095\n" + bytes(6))
+    with pytest.raises(OptisimError, match="over 8 bits"):
+        read_picture(tmp_path / "a.ppm")
+    red = np.uint16([257 * np.arange(256), np.zeros(256), np.zeros(256)])
+    tifffile.imwrite(tmp_path / "a.tif", small["x_train"][0], imagej=True, colormap=red)
+    np.testing.assert_array_equal(read_picture(tmp_path / "a.tif")[0, ..., 0], small["x_train"][0])
+
+
 def test_a_kaggle_folder_names_its_unlabelled_files(small, tmp_path, capsys):
     write_csv(tmp_path / "train.csv", small["x_train"], small["y_train"])
     write_csv(tmp_path / "test.csv", small["x_test"], small["y_test"], "{}", "{pixels}")

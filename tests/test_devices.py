@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from systems import first_problem
 
 import optisim
 from optisim import (
@@ -23,17 +24,11 @@ from optisim import (
     devices,
     gpus,
 )
-from optisim.experiments import build
-from optisim.runs.checkpoint import Checkpoints
+from optisim.learning.checkpoint import Checkpoints
 
 # Three devices divide none of the batch, the ten classes' detectors, the surfaces or the planes.
 TINY = {"image_side": 8, "epochs": 1, "batch_size": 200}
 SURFACE = {"apertures": 256, "detector_distance_um": 150, **TINY}
-
-
-def first_problem(config):
-    recipe, data = build(config)
-    return recipe.first_problem(data)
 
 
 def assert_same_training(ours, reference, atol=2e-3):
@@ -240,6 +235,7 @@ def assert_ends_with(message, process, seconds=20):
     assert "Traceback" not in err and "stack trace" not in err, err
 
 
+@pytest.mark.slow
 def test_a_killed_process_ends_its_partner_and_the_job_resumes(job, few_digits, tmp_path):
     words = ["train", "metasurface", "--data", few_digits, "--apertures", 64, "--image-side", 8, "--epochs", 12]
     words += ["--out", tmp_path / "run", "--resume"]
@@ -253,6 +249,7 @@ def test_a_killed_process_ends_its_partner_and_the_job_resumes(job, few_digits, 
     assert "epoch 12/" in err and "epoch 2/" not in err and "test accuracy" in out
 
 
+@pytest.mark.slow
 def test_cpu_processes_compile_for_themselves_though_the_cache_is_on(script, tmp_path):
     """Only some versions of JAX hang on a program that one process has loaded, so this checks that none looks."""
     program = """

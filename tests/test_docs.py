@@ -1,4 +1,8 @@
+import ast
+import doctest
+import graphlib
 import importlib
+import pkgutil
 import re
 import tomllib
 from pathlib import Path
@@ -6,11 +10,14 @@ from pathlib import Path
 import pytest
 
 import optisim
-from optisim.spectrum import read_bank
-from optisim.sweeps.grid import read_grid
+from optisim.studies.sweeps.grid import read_grid
+from optisim.systems.microring.spectrum import read_bank
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NAMES = [module.name for module in pkgutil.walk_packages(optisim.__path__, "optisim.") if "__main__" not in module.name]
+MODULES = {name: importlib.import_module(name) for name in NAMES}
+LAYERS = ["cli", "studies", "systems", "runs", "learning", "tasks", "hardware", "layers", "data", "output", "physics"]
 
 
 def blocks(page, language):
@@ -24,6 +31,26 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
     for block in blocks(page, "python"):
         exec(block, names)
     assert len(names) > 1
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, module in MODULES.items() if ">>>" in Path(module.__file__).read_text(encoding="utf-8")]
+)
+def test_the_docstrings_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    failed, tried = doctest.testmod(MODULES[name])
+    assert tried and not failed
+
+
+def test_imports_point_down_and_form_no_circle():
+    graph = {}
+    for name, module in MODULES.items():
+        nodes = [n for n in ast.walk(ast.parse(Path(module.__file__).read_bytes())) if isinstance(n, ast.ImportFrom)]
+        named = [(f"{node.module}.{alias.name}", node.module) for node in nodes for alias in node.names]
+        graph[name] = {next(filter(MODULES.__contains__, pair), None) for pair in named} - {None}
+    graphlib.TopologicalSorter(graph).prepare()
+    rank = {name: LAYERS.index(part) for name in MODULES if (part := name.split(".")[1]) in LAYERS}
+    assert [(a, b) for a in rank for b in graph[a] if rank.get(b, len(LAYERS)) < rank[a]] == []
 
 
 def test_the_example_bank_is_valid(tmp_path):

@@ -10,9 +10,9 @@ import pytest
 import trimesh
 
 import optisim
-from optisim.export.masks import gds_bytes, stl_bytes
+from optisim.output.files import write_csv
 from optisim.physics.grids import grid_points
-from optisim.runs.files import write_csv
+from optisim.systems.metasurface.masks import gds_bytes, stl_bytes
 
 
 def read_csv(path):
@@ -109,7 +109,7 @@ def test_light_field_panels_as_a_picture_and_their_tolerances(few_digits, tmp_pa
     run = optisim.train(config, tmp_path / "run")
     run.export(tmp_path / "panels.png")
     run.export(tmp_path / "panels.csv")
-    (controls,) = run.params["network"]["controls"]
+    (controls,) = run.params["controls"]
     np.testing.assert_allclose(
         matplotlib.image.imread(tmp_path / "panels.png"), np.hstack(np.rint(controls * 63) / 63), atol=0.51 / 255
     )
@@ -125,7 +125,7 @@ def test_heater_powers_and_ring_tolerances(few_digits, refused, tmp_path):
         optisim.MicroringConfig.preset("bench", data=few_digits, image_side=14, bank_epochs=0), tmp_path / "run"
     )
     run.export(tmp_path / "heaters.csv")
-    heater_mw, chip = read_csv(tmp_path / "heaters.csv")["heater_mw"].reshape(4, 9), run.recipe.chip
+    heater_mw, chip = read_csv(tmp_path / "heaters.csv")["heater_mw"].reshape(4, 9), run.config
     kernel = run.params["Conv_0"]["kernel"].reshape(9, 4).T
     given = chip.weights_at(heater_mw, chip.scatter_rad(4, optisim.layers.microring.layer_number(("Conv_0",))))
     np.testing.assert_allclose(given, 0.8 * kernel / np.abs(kernel).max(axis=1, keepdims=True), atol=3e-3)
@@ -156,12 +156,12 @@ def test_percolation_weights_and_tolerances(few_digits, tmp_path):
     run = optisim.train(config, tmp_path / "run")
     run.export(tmp_path / "weights.csv", levels=3)
     table = read_csv(tmp_path / "weights.csv")
-    np.testing.assert_array_equal(table["weight"], np.rint(2 * run.params["params"]["layer_0"]["weight"].ravel()) / 2)
+    np.testing.assert_array_equal(table["weight"], np.rint(2 * run.params["layer_0"]["weight"].ravel()) / 2)
     np.testing.assert_array_equal(table["input"], run.params["wiring"]["layer_0"]["input"].ravel())
     assert severest_cost(run, "stuck_fraction") > 0.05
-    analog = optisim.experiments.percolation.PercolationRecipe(config.replace(contrast=1000), run.recipe.spec)
+    analog = run.network.changed(overrides={"contrast": 1000})
     images = run.test_split().inputs[:20]
-    np.testing.assert_array_equal(analog.scores(run.params, images), run.scores(images))
+    np.testing.assert_array_equal(analog.outputs(run.params, images), run.scores(images))
 
 
 def test_text_stays_text_in_a_spreadsheet(tmp_path):

@@ -45,6 +45,7 @@ def flags(**settings):
     return [word for name, value in settings.items() for word in ("--" + name.replace("_", "-"), value)]
 
 
+@pytest.mark.slow
 def test_a_users_rig_is_learnt_and_a_failure_costs_no_capture(few_digits, cli, refused, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])

@@ -7,11 +7,12 @@ import pytest
 import optisim
 from optisim import LightFieldConfig, OptisimError
 from optisim.hardware.camera import Camera
-from optisim.hardware.lightfield_rig import LightFieldRig
 from optisim.hardware.protocol import Shapes
-from optisim.learning.surrogates.alignment import bad_pixels
-from optisim.learning.surrogates.fnn import FnnSurrogate
+from optisim.learning.functional import capture_budget
 from optisim.physics.lightfield import Bench
+from optisim.systems.lightfield.rig import LightFieldRig
+from optisim.systems.lightfield.surrogates.alignment import bad_pixels
+from optisim.systems.lightfield.surrogates.fnn import FnnSurrogate
 
 
 def driver(capture, pixels=4):
@@ -117,8 +118,8 @@ def test_baselines_stay_within_the_budget_and_are_measured_on_the_rig(few_digits
         epochs=3,
         **({} if method == "ideal" else {"settings_per_epoch": 4}),
     )
-    run = optisim.train(config, tmp_path / "run")
-    budget = config.capture_budget(layers=1)
+    run = optisim.train(config, tmp_path / "run", pictures=method == "ideal")
+    budget = capture_budget(config, 1)
     assert (0 if method == "ideal" else 0.6 * budget) < run.metrics["captures"] <= budget
     assert optisim.load_run(run.path).evaluate()["test_accuracy"] == run.metrics["test_accuracy"]
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from references import central_difference, relative_error
 
-from optisim.layers.device import LinearDevice, weighted_sums
+from optisim import LightFieldConfig
 from optisim.physics import lightfield
 from optisim.physics import polarization as pol
 
@@ -63,11 +63,10 @@ def test_gradients_match_finite_differences_and_closed_cells_stay_finite(x64, rn
 
 
 def test_the_folded_readout_equals_summing_the_frames(rng):
-    array = lightfield.plan_panels(BENCH, 2)
-    device = LinearDevice(lambda controls: lightfield.transfer_matrix(array, controls), colours=3)
+    optics = LightFieldConfig(image_side=5).optics(colours=3)
     inputs, controls, weights = (jnp.asarray(rng.uniform(size=s)) for s in ((4, 5, 5, 3), (2, 5, 5, 3), (5, 5, 3, 7)))
-    expected = np.einsum("byxc,yxck->bk", device(inputs, controls), weights)
-    assert relative_error(weighted_sums(device, inputs, controls, weights), expected) < 1e-5
+    expected = np.einsum("byxc,yxck->bk", optics.light(inputs, controls), weights)
+    assert relative_error(optics.weighted_sums(inputs, controls, weights), expected) < 1e-5
 
 
 def test_x_activation_subtracts_the_turned_frame():

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 from PIL import Image
+from systems import first_problem
 
 import optisim
 from optisim import LightFieldConfig, OptisimError
 from optisim.data.depth import synthetic_scenes
-from optisim.experiments import build
-from optisim.experiments.lightfield.task import depth_measures
-from optisim.runs.checkpoint import Checkpoints
+from optisim.learning.checkpoint import Checkpoints
+from optisim.tasks import Depth
 
 SMALL = {"image_side": 12, "epochs": 10, "batch_size": 50}
 
@@ -22,7 +22,7 @@ def test_arrays_learn_and_open_again(few_digits, tmp_path, design):
     run = optisim.train(config, tmp_path / "run")
     assert run.metrics["test_accuracy"] > 0.7
     assert optisim.load_run(run.path).evaluate() == run.metrics
-    controls = run.params["network"]["controls"]
+    controls = run.params["controls"]
     assert 0 <= controls.min() <= controls.max() <= 1
     assert np.mean(controls == 1) >= 0.99 * design.get("dead_fraction", 0)
     run.export(tmp_path / "design.npz")
@@ -58,8 +58,7 @@ def test_depth_in_colour_beats_the_mean_map(tmp_path):
 
 def test_pinholes_frozen_controls_and_a_random_layout_stay_as_they_start(few_digits):
     config = LightFieldConfig.preset(data=few_digits, **SMALL, start_open=0.2, freeze_controls=True, train_layout=False)
-    recipe, data = build(config.replace(epochs=1))
-    problem = recipe.first_problem(data)
+    problem = first_problem(config.replace(epochs=1))
     start, end = problem.params, problem.solve(Checkpoints())
     assert np.mean(start["controls"] > 0.5) == pytest.approx(0.2, abs=0.06)
     assert [name for name in start if not np.array_equal(start[name], end[name])] == ["input_gain", "output_gain"]
@@ -76,13 +75,15 @@ def test_the_rgbd_layout_is_read_and_missing_depth_counts_for_nothing(tmp_path):
         picture.save(folder / f"mug_{i}_crop.png")
         Image.fromarray(depth).save(folder / f"mug_{i}_depthcrop.PNG")
         Image.new("L", (12, 16)).save(folder / f"mug_{i}_maskcrop.png")
-    data = optisim.load_dataset(tmp_path, image_side=4, colour=True, depth=True)
+    data = optisim.load_dataset(tmp_path, image_side=4, colour=True, targets="depths")
     np.testing.assert_allclose(data.test.targets[0], [[0] * 4] + [[700] * 4] * 3, rtol=1e-5)
     np.testing.assert_allclose(data.test.inputs[0, 0, 0], [1, 0, 0.2], atol=1e-6)
-    assert depth_measures(np.full((4, 4), 770.0), data.test.targets[0]) == pytest.approx((0.01, 1), rel=1e-3)
+    assert Depth().metrics(np.full((4, 4), 770.0), data.test.targets[0]) == pytest.approx(
+        {"depth_error": 0.01, "accuracy": 1}, rel=1e-3
+    )
     (folder / "mug_3_depthcrop.PNG").unlink()
     with pytest.raises(OptisimError, match=r"mug_3_crop\.png has no matching"):
-        optisim.load_dataset(tmp_path, image_side=4, depth=True)
+        optisim.load_dataset(tmp_path, image_side=4, targets="depths")
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import optax
 import pytest
 
 from optisim import OptisimError
-from optisim.learning.loop import Step, Training, fit
-from optisim.learning.objectives import in_batches, random_shift
-from optisim.runs.checkpoint import Checkpoints
+from optisim.learning.batches import in_batches, random_shift
+from optisim.learning.checkpoint import Checkpoints
+from optisim.learning.loop import Problem, Step, Training
 
 DATA = np.zeros((4, 1), np.float32)
 
@@ -19,7 +19,8 @@ def descend(accuracy, **settings):
         return -x, accuracy(x)
 
     training = Training(batch_size=4, learning_rate=1.0, **settings)
-    return fit(loss, jnp.zeros(()), DATA, training, optimiser=optax.sgd(1.0), validate=lambda x: {})
+    problem = Problem(loss, jnp.zeros(()), DATA, training, optimiser=optax.sgd(1.0), validate=lambda x: {})
+    return problem.solve(Checkpoints())
 
 
 def test_the_rate_halves_only_after_accuracy_drops():
@@ -37,7 +38,7 @@ def test_divergence_stops_and_keeps_the_last_good_checkpoint(tmp_path):
 
     training = Training(epochs=9, learning_rate=1.0, schedule="constant")
     with pytest.raises(OptisimError, match="diverged"):
-        fit(loss, jnp.zeros(()), DATA, training, validate=lambda x: {}, checkpoints=Checkpoints(tmp_path))
+        Problem(loss, jnp.zeros(()), DATA, training, validate=lambda x: {}).solve(Checkpoints(tmp_path))
     with np.load(tmp_path / "train.npz") as saved:
         assert saved["leaf_0"] == pytest.approx(3.0, abs=1e-3)
 

@@ -5,6 +5,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,14 +15,13 @@ from references import central_difference, relative_error
 import optisim
 from optisim import MicroringConfig, OptisimError
 from optisim.data import Split
-from optisim.layers.convnet import ConvNet
 from optisim.layers.convolution import convolve
 from optisim.layers.microring import OnBanks, RingConv, RingDense, convert, count_unreached
 from optisim.layers.ring_chip import RingChip
-from optisim.learning.objectives import cross_entropy
-from optisim.learning.pruning import kernel_counts, network_for, prune, taylor_importance
 from optisim.physics import microring
-from optisim.spectrum import BankFile
+from optisim.systems.microring.convnet import ConvNet
+from optisim.systems.microring.pruning import kernel_counts, network_for, prune, taylor_importance
+from optisim.systems.microring.spectrum import BankFile
 
 REFERENCE = Path(__file__).with_name("reference")
 KEY = jax.random.key(0)
@@ -230,7 +230,7 @@ def test_pruning_removes_the_least_important_kernels_and_their_channels(rng):
     @jax.jit
     def losses(gate):
         logits = model.apply({"params": params}, examples.inputs, [gate[None], jnp.ones((1, 5))])
-        return jax.vmap(lambda z, y: cross_entropy(z[None], y[None])[0])(logits, examples.targets)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, examples.targets)
 
     slopes = np.array([np.abs(central_difference(losses, np.ones(4), e, 1e-3)).mean() for e in np.eye(4)])
     np.testing.assert_allclose(importance[0], slopes / np.linalg.norm(slopes), atol=0.03)

@@ -13,14 +13,14 @@ from references import relative_error
 
 import optisim
 from optisim import NonNegativeConfig, OptisimError
-from optisim.experiments import build
 from optisim.layers.nonnegative import signed_bias, two_rail_layer
-from optisim.layers.nonnegative_optics import on_attenuators, on_balanced_banks, on_drop_ports
 from optisim.layers.ring_chip import RingChip
 from optisim.layers.tallies import tallied, tally
 from optisim.learning.multiplicative import clipped_sgd, multiplicative
 from optisim.learning.nonnegative import convert, measure
 from optisim.physics.activations import photonic_sigmoid, sinusoidal
+from optisim.runs.building import build
+from optisim.systems.nonnegative.weights import on_attenuators, on_balanced_banks, on_drop_ports
 
 ACTIVATIONS = st.sampled_from([photonic_sigmoid, sinusoidal, nn.relu, nn.sigmoid, lambda z: 3 * jnp.exp(-(z**2))])
 
@@ -239,16 +239,14 @@ def test_batch_normalisation_is_not_blamed_where_there_is_none():
 @pytest.mark.parametrize("optics", ["drop-rings", "balanced-rings"])
 def test_a_run_on_rings_warns_of_unreached_weights(monkeypatch, few_digits, optics):
     # Heaters this weak cannot undo the scatter.
-    monkeypatch.setattr(
-        optisim.experiments.nonnegative.recipe, "RingChip", lambda: RingChip(rings=1, heater_bias_mw=0.01)
-    )
-    recipe, data = build(NonNegativeConfig.preset(data=few_digits, image_side=4, hidden=[2], optics=optics))
+    monkeypatch.setattr(optisim.systems.nonnegative.optics, "RingChip", lambda: RingChip(rings=1, heater_bias_mw=0.01))
+    network, data = build(NonNegativeConfig.preset(data=few_digits, image_side=4, hidden=[2], optics=optics))
     layer = two_rail_layer(jnp.ones((16, 2)), jnp.zeros((16, 2)), jnp.zeros(2), jnp.ones(()))
     last = two_rail_layer(jnp.ones((2, 10)), jnp.zeros((2, 10)), jnp.zeros(10), jnp.ones(()))
     layers = {"Dense_0": layer, "Dense_1": last}
     scales = dict.fromkeys(("full_scale", "signed_full_scale"), dict.fromkeys(layers, 1.0))
     with pytest.warns(RuntimeWarning, match=r"Dense_\d: calibration did not reach \d+ weights"):
-        recipe.scores({"layers": layers, **scales}, data.test.inputs)
+        network.outputs({"layers": layers, **scales}, data.test.inputs)
 
 
 def test_the_updates_follow_their_formulas():

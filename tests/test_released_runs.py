@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from PIL import Image
 from saved_data import as_format_1_misread
+from systems import FIVE
 
 import optisim
-from optisim.experiments import RECIPES
-from optisim.runs.files import read_json, write_json
+from optisim.output.files import read_json, write_json
 
 pytestmark = pytest.mark.optimised
 
@@ -21,7 +21,7 @@ RELEASED = Path(__file__).parent / "reference" / "format-1"
 HOSTILE = "=1+1<img src=x onerror=alert(1)>&amp;$x$"
 
 
-@pytest.mark.parametrize("system", RECIPES)
+@pytest.mark.parametrize("system", FIVE)
 def test_a_released_run_evaluates_as_it_did(system):
     run = optisim.load_run(RELEASED / system)
     again = run.evaluate()
@@ -81,7 +81,7 @@ def test_a_report_stands_alone_and_keeps_names_as_text(cli, refused, tmp_path):
     (run / "detector_plane.png").symlink_to(tmp_path / "private.png")
     rows = "imperfection,value,mean,low,high,without", "photons,1e6,0.8,0.8,0.8,0.8", "photons,1e3,0.5,0.4,0.6,0.8"
     (run / "tolerance.csv").write_text("\n".join(rows))
-    runs, to = [run, *(RELEASED / system for system in list(RECIPES)[1:])], tmp_path / "page.html"
+    runs, to = [run, *(RELEASED / system for system in list(FIVE)[1:])], tmp_path / "page.html"
 
     cli("report", *runs, "--no-tolerances", "--to", to)
     page = Page(to)
@@ -103,6 +103,7 @@ def test_a_report_stands_alone_and_keeps_names_as_text(cli, refused, tmp_path):
     assert not panels["light_energy_pj"]
 
 
+@pytest.mark.slow
 def test_a_report_measures_missing_tolerances_and_leaves_the_run_alone(tmp_path):
     before = sorted((RELEASED / "percolation").rglob("*"))
     page = Page(optisim.write_report(RELEASED / "percolation", tmp_path / "page.html"))

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from optisim.reproduce import STUDIES, reproduce
-from optisim.reproduce.study import Study
+from optisim.studies.reproduce import STUDIES, reproduce
+from optisim.studies.reproduce.study import Study
 
 pytestmark = pytest.mark.slow
 

@@ -14,9 +14,9 @@ from saved_data import write_pictures
 
 import optisim
 from optisim import OptisimError
+from optisim.output.ledger import Ledger
 from optisim.runs import claim
 from optisim.runs.folder import RunFolder
-from optisim.runs.ledger import Ledger
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +138,7 @@ def test_each_tolerance_study_knows_its_data_and_none_is_lost(run, small, cli, r
 
 def test_an_edited_config_is_named_and_imperfections_are_flags(trained, run, cli, refused):
     rounded = json.loads(cli("evaluate", run, "--json", "--phase-levels", 2))
-    assert rounded["test_accuracy"] == trained.accuracy_of(trained.recipe.in_levels(trained.params, 2))
+    assert rounded["test_accuracy"] == trained.accuracy_of(trained.export(run / "two.npz", levels=2))
     assert rounded["test_accuracy"] != trained.metrics["test_accuracy"]
     assert "no effect unless photons" in refused("evaluate", run, "--dark-e", 3)
     assert "unknown imperfection of metasurface runs" in refused("evaluate", run, "--drive-bits", 3)
@@ -209,6 +209,7 @@ class Freezing(attempts.Rig):
         return np.array(self.given[-len(inputs) :])
 
 
+@pytest.mark.slow
 def test_a_camera_that_freezes_stops_the_run_which_resumes_from_the_last_good_capture(few_digits, tmp_path):
     config = attempts.config(few_digits, on_rig=True, epochs=2)
     whole = optisim.train(config, tmp_path / "whole", hardware=Freezing(np.inf), pictures=False)

@@ -7,15 +7,19 @@ import re
 import shutil
 from typing import Literal, get_args, get_origin
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from own_devices import Filters
 
-import optisim
 from optisim import OptisimError
-from optisim.experiments import RECIPES
 from optisim.hardware.camera import Camera
+from optisim.learning.config import SYSTEMS
 from optisim.learning.loop import Optimisation
+from optisim.learning.model import hooks_of
+from optisim.runs.building import Given
+from optisim.runs.training import train_given
 
 TINY = {"image_side": 4, "epochs": 2, "batch_size": 20}
 RIG = {"hardware": "simulated", "settings_per_epoch": 1, "frames_per_setting": 4, "validation_frames": 3}
@@ -23,6 +27,7 @@ RIG |= {"surrogate_steps": 2, "control_steps": 2}
 DETECTOR = {"photons": 100.0, "full_well_e": 30.0}
 # For each system its tiny design, and the variants of it in which further settings come into play.
 DESIGNS = {
+    "model": ({}, [{"data": "colour.npz", **DETECTOR}]),
     "metasurface": (
         {"apertures": 16, "detector_distance_um": 50.0},
         [{"layers": 2, "bandwidth": 0.005, **DETECTOR}],
@@ -32,6 +37,7 @@ DESIGNS = {
         [
             {"array": "uniform", "task": "recognise", **DETECTOR},
             {"array": "custom", "positions": "a.npy", "data": "colour.npz"},
+            {"hardware": "simulated", "method": "ideal"},
             {**RIG, "surrogate": "fnn", "layers": 2, "fine_tune_frames": 8},
         ],
     ),
@@ -50,6 +56,8 @@ OTHER = {
     "kernels": (3,),
     "keep_kernels": 1,
     "rings": 4,
+    "model_fields": '{"width": 3}',
+    "imperfections": '{"control_noise": 0.1}',
     "wavelengths": 2,
     "contrast": 5.0,
     "photons": 300.0,
@@ -59,6 +67,14 @@ OTHER = {
     "schedule": "constant",
     "task": "recognise",
 }
+
+
+class Head(nn.Module):
+    width: int = 4
+
+    @nn.compact
+    def __call__(self, images):
+        return nn.Dense(3)(Filters(images.shape[1:3], self.width)(images.mean(axis=-1)))
 
 
 def other_value(field, value):
@@ -115,10 +131,24 @@ class Trial:
 
     def outcome(self, config):
         shutil.rmtree("run", ignore_errors=True)
-        run = optisim.train(config, "run", pictures=False)
+        run = train_given(
+            config,
+            Given(Head() if config.system == "model" else None),
+            "run",
+            resume=False,
+            overwrite=False,
+            pictures=False,
+        )
         metrics = {name: value for name, value in run.metrics.items() if name != "wall_seconds"}
-        metrics |= run.recipe.light_needed(0.5, 100)
-        return digest(run.params, repr(metrics), run.recipe.design(run.params), run.scores(run.test_split().inputs))
+        metrics |= (
+            run.network.light_needed(0.5, 100, 1) if hasattr(config, "photons") and not config.hardware_name else {}
+        )
+        return digest(
+            run.params,
+            repr(metrics),
+            hooks_of(run.network).arrays(run.network, run.params),
+            run.scores(run.test_split().inputs),
+        )
 
     def verdict(self, field):
         self.replay = iter(self.events)
@@ -139,9 +169,7 @@ def tiny(digits, rng, tmp_path, monkeypatch):
         np.savez(f"{name}.npz", x=digits["x_train"][keep], y=digits["y_train"][keep])
         np.savez("colour.npz", x=digits["x_train"][keep][..., None] * [1, 0.5, 0], y=digits["y_train"][keep])
         np.save(f"{name}.npy", rng.uniform([-4e4, -4e4, 2e4], [4e4, 4e4, 7e4], (20, 3)))
-    return lambda system, **changes: RECIPES[system].config_type.preset(
-        **{"data": "a.npz"} | TINY | DESIGNS[system][0] | changes
-    )
+    return lambda system, **changes: SYSTEMS[system].preset(**{"data": "a.npz"} | TINY | DESIGNS[system][0] | changes)
 
 
 def verdicts(config, fields):
@@ -153,9 +181,9 @@ def verdicts(config, fields):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("system", RECIPES)
+@pytest.mark.parametrize("system", SYSTEMS)
 def test_no_setting_is_ignored_and_each_has_an_effect_somewhere(system, tiny):
-    fields = dataclasses.fields(RECIPES[system].config_type)
+    fields = dataclasses.fields(SYSTEMS[system])
     has_rig = any(field.name == "hardware" for field in fields)
     found = [verdicts(tiny(system, **changes), fields) for changes in [{}, *[RIG] * has_rig]]
     waiting = [field for field in fields if all(one[field.name] == "refused" for one in found)]
@@ -165,9 +193,9 @@ def test_no_setting_is_ignored_and_each_has_an_effect_somewhere(system, tiny):
     assert [field.name for field in waiting] == []
 
 
-@pytest.mark.parametrize("system", RECIPES)
+@pytest.mark.parametrize("system", SYSTEMS)
 def test_a_presets_idle_values_are_refused_from_the_user_and_kept_from_a_runs_own_file(system):
-    kind = RECIPES[system].config_type
+    kind = SYSTEMS[system]
     for (name, values), start in itertools.product(kind.presets.items(), kind.presets):
         config = kind.preset(name)
         config.replace(seed=1).check_effects()
@@ -178,9 +206,9 @@ def test_a_presets_idle_values_are_refused_from_the_user_and_kept_from_a_runs_ow
                     kind.from_file(start, {setting: values[setting]}, {}).check_effects()
 
 
-@pytest.mark.parametrize("system", RECIPES)
+@pytest.mark.parametrize("system", SYSTEMS)
 def test_huge_whole_numbers_are_refused_at_once(system):
-    kind = RECIPES[system].config_type
+    kind = SYSTEMS[system]
     for field in (field for field in dataclasses.fields(kind) if field.type in (int, tuple[int, ...])):
         with pytest.raises(OptisimError, match=field.name):
             kind.preset(**{field.name: 10**13 if field.type is int else (10**13,)})

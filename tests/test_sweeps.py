@@ -14,12 +14,12 @@ from PIL import Image
 
 import optisim
 from optisim import OptisimError
+from optisim.learning.checkpoint import Checkpoints
 from optisim.learning.loop import Problem, Training
 from optisim.learning.together import solve_together
-from optisim.runs.checkpoint import Checkpoints
-from optisim.sweeps.grid import folder_name, read_grid
-from optisim.sweeps.results import Outcome, SweepResults
-from optisim.sweeps.scaling import fit_scaling_law
+from optisim.studies.sweeps.grid import folder_name, read_grid
+from optisim.studies.sweeps.results import Outcome, SweepResults
+from optisim.studies.sweeps.scaling import fit_scaling_law
 
 SIZES = np.array([100.0, 400, 1600, 6400, 25600])
 
@@ -29,6 +29,7 @@ def rows_of(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_a_sweep_matches_single_runs_outlives_failures_and_resumes(few_digits, refused, capsys, tmp_path):
     text = """
         system = "metasurface"

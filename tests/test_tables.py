@@ -65,6 +65,7 @@ def test_columns_by_name_or_number_with_quoted_commas_and_padded_titles(tmp_path
         ("a,b,c\n1,,3\n4,5,6\n7,8,9\n", "the cell is empty"),
         ("a;b;c\n1,234;5;6\n7;8;9\n", "decimals or thousands"),
         ("a;b;c\n1,5;2.5;6\n7;8;9\n", "commas .* and points"),
+        ("a;b;c\n1.234;5;6\n7;8;9\n", "the point of 1.234 on line 2 could"),
         ("\n \n", "holds no table"),
     ],
 )
@@ -72,3 +73,22 @@ def test_damage_and_ambiguity_are_named(tmp_path, text, message):
     (tmp_path / "t.csv").write_text(text)
     with pytest.raises(OptisimError, match=message):
         read_table(tmp_path / "t.csv").numbers([0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("text", "labels", "skipped"),
+    [
+        ("n,a,b\n#1,1,2\nB,3,4\n# C,5,6\n#1,7,8\nB,9,9\n", ["#1", "B", "#1", "B"], (4,)),
+        ("n,a,b\n#1,1,2\n#2,3,4\n", ["#1", "#2"], ()),
+        ("n,a,b\nx,1,2\ny,3,4\nTotal,4,6\nMean,2,3\n", ["x", "y"], (4, 5)),
+        ("n,a,b\nmax,1,2\nmin,3,4\nmax,4,6\n", ["max", "min", "max"], ()),
+        ('n,a,b\n"two\nlines",1,2\ny,3,4\n', ["two lines", "y"], ()),
+        ("n,a,b\n-,(nm),(mW)\n1.10,1,2\n1.1,3,4\n", ["1.10", "1.1"], (2,)),
+        ("n\ta\tb\n1.550\t1\t2\n1.551\t3\t4\n", ["1.550", "1.551"], ()),
+    ],
+)
+def test_rows_are_told_from_comments_totals_and_units(tmp_path, text, labels, skipped):
+    (tmp_path / "t.csv").write_text(text)
+    table = read_table(tmp_path / "t.csv")
+    assert (table.names, table.texts(0), table.skipped) == (("n", "a", "b"), labels, skipped)
+    assert table.numbers([1, 2])[0].tolist() == [1, 2]

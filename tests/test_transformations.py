@@ -44,7 +44,7 @@ def metasurfaces(x):
         diffraction.plane_intensity(diffraction.plan_plane(*POINTS, 10.0), phase, image[0]),
         diffraction.thickness_um(phase, 10.0, 3.4),
         diffraction.phase_at(phase, 1.1),
-        diffraction.in_levels(phase, 8) + diffraction.turned_slope(phase, x),
+        diffraction.in_levels(phase, 8) + diffraction.unrounded_gradient(phase, x),
         stack.stack_field(stack.moved(layers, None, x[:4].reshape(2, 2)), jnp.stack([phase, x])[None]),
     ]
 

@@ -1,9 +1,10 @@
 """Finding the images and labels of each part among named arrays, in one file or in several."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from optisim.data.containers import IDX_NAME, TABLE_SUFFIXES, Arrays, open_conta
 from optisim.data.images import checked_images
 from optisim.data.names import listed, other_words, part_named, role_named
 from optisim.data.raw import RawData, Stack
-from optisim.errors import OptisimError
+from optisim.data.rows import HEADER
+from optisim.errors import OptisimError, reading
 
 # EMNIST's published files hold each image transposed.
 EMNIST = re.compile(r"emnist-(balanced|byclass|bymerge|digits|letters|mnist)(\.mat|.*(ubyte|\.csv))", re.IGNORECASE)
@@ -23,14 +25,41 @@ def read_array_files(
     """One file, or several in a `folder`, whose names below it then count as part of their arrays' names."""
     arrays: Arrays = {}
     home: dict[str, Path] = {}
+    headers: dict[frozenset[str], tuple[Path, list[str]]] = {}
     for file in files:
         prefix = file.relative_to(folder).as_posix() if folder else ""
-        for name, load in open_container(file).items():
-            # A table's rows can only be read as images or labels, so its file name has the say.
+        found = open_container(file)
+        if _is_table(file) and HEADER in found:
+            columns = found.pop(HEADER)().tolist()
+            other, order = headers.setdefault(frozenset(columns), (file, columns))
+            if order != columns:
+                raise OptisimError(f"{other} and {file} have the same columns in different orders: give them one order")
+        for name, load in found.items():
+            # A table's rows can only be read as images or labels, so its file name decides if they are class names.
             name = "" if name == "labels" and role_named(prefix) == "class names" else name
             key = "/".join(filter(None, (prefix, name))) or file.name
             arrays[key], home[key] = load, file
-    target = "depths" if depth else "labels"
+    return _read_arrays(source, arrays, home, "depths" if depth else "labels", format_1)
+
+
+def _is_table(file: Path) -> bool:
+    return file.suffix.lower() in TABLE_SUFFIXES
+
+
+def read_memory(source: str, data: Any, *, depth: bool = False) -> RawData:
+    """Arrays in memory: (x, y), ((x, y), (x_test, y_test)), those four in a row, or a dict of named arrays."""
+    if not isinstance(data, Mapping):
+        items = list(data) if isinstance(data, tuple | list) else []
+        nested = len(items) == 2 and all(isinstance(item, tuple) and len(item) == 2 for item in items)
+        if len(items := [*items[0], *items[1]] if nested else items) not in (2, 4):
+            raise OptisimError("data must be a name, a path, (inputs, targets), two such pairs, or a dict of arrays")
+        data = dict(zip(("x_train", "y_train", "x_test", "y_test"), items, strict=False))
+    with reading(source):
+        arrays: Arrays = {str(name): np.asarray(array).view for name, array in data.items()}
+    return _read_arrays(source, arrays, dict.fromkeys(arrays, Path()), "depths" if depth else "labels", False)
+
+
+def _read_arrays(source: str, arrays: Arrays, home: Mapping[str, Path], target: str, format_1: bool) -> RawData:
     pairs = _pairs(source, arrays, target) or _unnamed_pair(arrays)
     if not pairs:
         raise OptisimError(
@@ -45,9 +74,17 @@ def read_array_files(
         transposed = bool(EMNIST.match(home[images].name)) and not format_1
         matlab = home[images].suffix.lower() == ".mat"
         where = f"{images} in {source}" if images != Path(source).name else source
-        stack = _aligned(where, arrays[images](), arrays[targets](), f"{part} images".strip(), target, matlab)
-        if stack.load().ndim == 2 and (matlab or home[images].suffix.lower() not in TABLE_SUFFIXES) and not transposed:
-            raw.notes.append(f"each row of {images} is read as a square image, row by row")
+        labels = arrays[targets]()
+        if (
+            _is_table(home[targets])
+            and (len(labels) - 1,) == arrays[images]().shape[:1]
+            and str(labels[0]) in ("0", "0.0")
+        ):
+            raw.notes.append(f"the first line of {home[targets].name} is taken for the header that pandas writes")
+            labels = labels[1:]
+        stack = _aligned(where, arrays[images](), labels, f"{part} images".strip(), target, matlab)
+        if stack.load().ndim == 2 and matlab and not transposed:
+            raw.notes.append(f"where the rows of {images} are images, they are read row by row, not as MATLAB reshapes")
         if transposed:
             stack = stack._replace(load=partial(checked_images(stack.load(), where).swapaxes, 1, 2))
             raw.notes.append(f"{images} is turned upright, since EMNIST stores its images transposed")
@@ -132,6 +169,7 @@ def _aligned(where: str, images: np.ndarray, targets: np.ndarray, kind: str, tar
     if matlab and targets.ndim == 1 and images.ndim > 1 and first == last == len(targets):
         raise OptisimError(f"{where} has shape {images.shape}, so its examples could be on the first axis or the last")
     count = max((size for size in (first, last) if size in counts), default=None)
+    count = first if first == len(targets) and not matlab else count
     if count is None or (count != first and images.ndim > 2 and count <= 4):
         raise OptisimError(f"{where} has {first} {kind} but {len(targets)} {target}")
     images, targets = (array if len(array) == count else np.moveaxis(array, -1, 0) for array in (images, targets))

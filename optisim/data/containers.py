@@ -30,6 +30,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
 
 
 def is_container(path: Path) -> bool:
+    """Whether the file's name is that of a format that `open_container` reads."""
     return path.suffix.lower() in _READERS or bool(IDX_NAME.search(path.name))
 
 
@@ -92,7 +93,7 @@ def _matlab(path: Path) -> Arrays:
             if isinstance(value, Mapping):
                 yield from fields(value, f"{prefix}{name}/")
             elif not name.startswith("__"):
-                yield prefix + name, value
+                yield prefix + name, value.toarray() if hasattr(value, "toarray") else value
 
     _require_room(path.stat().st_size, path)
     return {name: partial(np.asarray, value) for name, value in fields(read_mat(path))}
@@ -125,6 +126,7 @@ def _require_room(size_bytes: int, path: Path) -> None:
 
 
 def parse_idx(content: bytes, name: str) -> np.ndarray:
+    """The array in an IDX file, which is MNIST's format."""
     if not content:
         raise OptisimError(f"{name} is empty")
     if len(content) < 4 or content[:2] != b"\0\0" or content[2] not in IDX_TYPES or not 0 < content[3] <= 4:
@@ -142,6 +144,7 @@ def parse_idx(content: bytes, name: str) -> np.ndarray:
 
 
 def read_cifar_archive(source: str, archive: Path) -> RawData:
+    """CIFAR-10 from the tar archive of its binary version."""
     with reading(archive), tarfile.open(archive) as tar:
         members = ((member.name, tar.extractfile(member)) for member in tar if CIFAR_NAME.search(member.name))
         batches = {name: file.read() for name, file in members if file}
@@ -151,6 +154,7 @@ def read_cifar_archive(source: str, archive: Path) -> RawData:
 
 
 def parse_cifar_batches(source: str, batches: Mapping[str, bytes]) -> RawData:
+    """CIFAR-10 from the contents of its binary batch files, by file name."""
     parts: dict[str, list[Stack]] = {}
     for file in sorted(batches, key=natural_order):
         content = np.frombuffer(batches[file], np.uint8)

@@ -23,6 +23,8 @@ COLOUR, DEPTH = "_crop.png", "_depthcrop.png"
 
 
 def with_depths_fitted(raw: RawData, side: int) -> RawData:
+    """The data with its depth maps resized to `side` pixels a side."""
+
     def fitted(stack: Stack) -> Stack:
         return stack._replace(targets=_fit_depth(stack.targets, side, stack.name))
 
@@ -41,6 +43,7 @@ def _fit_depth(depth: np.ndarray, side: int, where: object) -> np.ndarray:
 
 
 def read_depth_folder(folder: Path, files: Sequence[Path], side: int, format_1: bool) -> RawData:
+    """Pairs of colour pictures and 16-bit depth maps, in the RGB-D Object Dataset's layout."""
     by_name, raw, used = {str(file).lower(): file for file in files}, RawData(str(folder), {}), set()
     for name, picture in by_name.items():
         if not name.endswith(COLOUR):
@@ -60,6 +63,7 @@ def read_depth_folder(folder: Path, files: Sequence[Path], side: int, format_1: 
 
 
 def read_synthetic_scenes() -> RawData:
+    """The built-in depth data set: 5,000 synthetic scenes to train on and 500 to test."""
     scenes = {"train": synthetic_scenes(5000, seed=0), "test": synthetic_scenes(500, seed=1)}
     parts = {name: [Stack(SYNTHETIC_DEPTH, partial(np.asarray, x), depth)] for name, (x, depth) in scenes.items()}
     return RawData(SYNTHETIC_DEPTH, parts)

@@ -18,6 +18,8 @@ TIMEOUT_S = 30
 
 @dataclass(frozen=True)
 class Download:
+    """A data set's base URL, and the SHA-256 of each of its files by name."""
+
     url: str
     sha256: dict[str, str]
 

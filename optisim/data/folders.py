@@ -16,7 +16,7 @@ from optisim.data.raw import RawData, Stack
 from optisim.errors import OptisimError
 from optisim.text import decode_text
 
-LEFT_BY_SYSTEMS = ("__macosx", "thumbs.db", "desktop.ini")
+LEFT_BY_SYSTEMS = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 STACK_SUFFIXES = (".npy", ".tif", ".tiff")
 
 
@@ -32,6 +32,7 @@ def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def is_picture(path: Path, format_1: bool = False) -> bool:
+    """Whether the suffix is that of a picture or an `.npy`. Runs of format 1 have their own list of suffixes."""
     return path.suffix.lower() in (FORMAT_1_SUFFIXES if format_1 else (*SUFFIXES, ".npy"))
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from optisim.data.scale import usual_scale
-from optisim.errors import OptisimError
+from optisim.errors import OptisimError, ShapeError
 
 # Large stacks and pictures are converted in pieces of about this many values.
 PIECE = 2**23
@@ -18,7 +18,7 @@ def checked_images(images: np.ndarray, where: str) -> np.ndarray:
         raise OptisimError(f"{where}: intensities must be real numbers, not {images.dtype}")
     if images.ndim == 2:
         if (side := math.isqrt(images.shape[1])) ** 2 != images.shape[1]:
-            raise OptisimError(
+            raise ShapeError(
                 f"{where}: rows of {images.shape[1]:,} values are no square grey images, so their shape is not known: "
                 "save them as (examples, height, width)"
             )
@@ -28,7 +28,7 @@ def checked_images(images: np.ndarray, where: str) -> np.ndarray:
     elif images.ndim == 4 and images.shape[3] > 4 and images.shape[1] in (1, 3):
         images = np.moveaxis(images, 1, 3)
     if images.ndim != 4 or images.shape[3] not in (1, 3, 4):
-        raise OptisimError(
+        raise ShapeError(
             f"{where}: images must have shape (examples, height, width), with 1, 3 or 4 channels "
             f"after it if any, not {images.shape}"
         )
@@ -39,8 +39,15 @@ def checked_images(images: np.ndarray, where: str) -> np.ndarray:
         if not np.isfinite(images.max()) or not np.isfinite(lowest):
             raise OptisimError(f"{where}: the images hold NaN or infinite intensities")
         if lowest < 0:
-            raise OptisimError(f"{where}: the images hold negative intensities (down to {lowest:g})")
+            raise ShapeError(f"{where}: the images hold negative intensities (down to {lowest:g})")
     return images
+
+
+def checked_vectors(inputs: np.ndarray, where: str) -> np.ndarray:
+    """Inputs that are no images, as (examples, ...)."""
+    if inputs.dtype.kind not in "biuf" or not inputs.size or not np.isfinite(inputs).all():
+        raise OptisimError(f"{where}: the inputs must be real numbers, with no NaN or infinity")
+    return inputs[:, None] if inputs.ndim == 1 else inputs
 
 
 def fit_images(images: np.ndarray, shape: tuple[int, int, int], scale: float = 1.0, piece: int = PIECE) -> np.ndarray:

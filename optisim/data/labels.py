@@ -1,4 +1,4 @@
-"""From labels as they were saved to class names and indices."""
+"""From labels as they were saved to class names and indices, or to the numbers of a regression."""
 
 from collections.abc import Sequence
 
@@ -18,14 +18,15 @@ def label_texts(labels: np.ndarray, names: Sequence[str], where: str) -> np.ndar
     if labels.ndim != 1:
         raise OptisimError(f"{where}: labels must be one class for each image, not shape {labels.shape}")
     if labels.dtype.kind in "USO":
-        return labels if labels.dtype.kind == "U" else as_text(labels)
+        return np.char.strip(labels) if labels.dtype.kind == "U" else as_text(labels)
     if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all() or (labels != np.rint(labels)).any():
-        raise OptisimError(f"{where}: labels must be whole numbers or text, with no NaN")
+        raise OptisimError(f"{where}: labels must be whole numbers or text, with no NaN, unless the task is Regress")
     labels = labels.astype(np.int64)
     if not len(names):
         return labels.astype(str)
     if ((labels < 0) | (labels >= len(names))).any():
-        raise OptisimError(f"{where}: labels run from {labels.min()} to {labels.max()}, for {len(names)} classes")
+        span = f"labels run from {labels.min()} to {labels.max()}, for {len(names)} classes"
+        raise OptisimError(f"{where}: {span}, whose names count from 0")
     return np.asarray(names)[labels]
 
 
@@ -50,3 +51,27 @@ def class_indices(labels: np.ndarray, names: Sequence[str], where: str) -> np.nd
     if None in classes:
         raise OptisimError(f"{where} has the label '{present[classes.index(None)]}', which no training image has")
     return np.array(classes, np.int32)[position]
+
+
+def target_values(parts: Sequence[np.ndarray], shape: tuple[int, ...], source: str, training: bool) -> np.ndarray:
+    """Targets as 32-bit numbers, of one shape: `shape`, if that is known. Folders named for numbers count too."""
+    try:
+        saved = values = np.concatenate(parts)
+        values = values.astype(
+            np.int32 if values.dtype.kind in "iu" and np.abs(values).max() < 2**31 else np.float32, casting="unsafe"
+        )
+    except ValueError as error:
+        raise OptisimError(f"{source}: the targets must be numbers of one shape ({error})") from error
+    if not np.isfinite(values).all() or any(part.dtype.kind == "c" for part in parts):
+        raise OptisimError(f"{source}: the targets must be real numbers, with no NaN or infinity")
+    if shape and values.shape[1:] != shape:
+        raise OptisimError(f"{source} has targets of shape {values.shape[1:]}, not {shape}")
+    if training and values.ndim < 3:
+        columns = saved.astype(float).reshape(len(saved), -1)
+        for column in columns.T[np.ptp(columns, axis=0) > 0]:
+            if np.spacing(np.abs(column).max().astype(np.float32)) > 0.01 * column.std():
+                raise OptisimError(
+                    f"{source}: targets near {column.mean():.6g} vary by {column.std():.2g}, "
+                    "which is too fine for 32-bit numbers: subtract a constant from them"
+                )
+    return values

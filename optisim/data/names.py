@@ -47,7 +47,7 @@ def other_words(name: str) -> list[str]:
 
 
 def spelling_key(name: str) -> str:
-    """The same for names that differ only in letter case, spacing, or how their accents are composed."""
+    """A key that is equal for names that differ only in letter case, spacing, or how their accents are composed."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
@@ -57,4 +57,5 @@ def natural_order(name: str) -> list[str | int]:
 
 
 def listed(names: list[str], most: int = 12) -> str:
+    """The names separated by commas, with those after the first `most` only counted."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -41,6 +42,8 @@ def read_picture(path: str | Path, *, format_1: bool = False) -> np.ndarray:
 
 
 def _pillow_pages(image: Image.Image, first_only: bool) -> np.ndarray:
+    if (image.format, image.mode) == ("PPM", "RGB") and not first_only and _ppm_maximum(image) > 255:
+        raise ValueError("a colour PPM of over 8 bits would lose the rest: save it as PNG or TIFF")
     if image.width * image.height > LARGE_JPEG:
         image.draft(None, (image.width // 8, image.height // 8))
     # A camera's JPEG can carry previews as further frames.
@@ -57,6 +60,11 @@ def _pillow_pages(image: Image.Image, first_only: bool) -> np.ndarray:
     return pages[0][None] if len(pages) == 1 else np.stack([_with_channels(page, channels) for page in pages])
 
 
+def _ppm_maximum(image: Any) -> int:
+    codec, _, _, arguments = image.tile[0]
+    return arguments[-1] if codec.startswith("ppm") else 255
+
+
 def _with_channels(page: np.ndarray, channels: int) -> np.ndarray:
     if page.shape[2] == channels:
         return page
@@ -67,7 +75,8 @@ def _tiff_pages(path: Path) -> np.ndarray:
     with tifffile.TiffFile(path) as file:
         first = file.series[0].keyframe
         kind = tifffile.PHOTOMETRIC(first.photometric).name
-        if kind in ("PALETTE", "SEPARATED", "CIELAB"):
+        # ImageJ's palette only colours the display of its counts.
+        if kind in ("SEPARATED", "CIELAB") or (kind == "PALETTE" and not file.is_imagej):
             return _pillow_pages(Image.open(path, formats=["TIFF"]), False)
         series = [one for one in file.series if not one.keyframe.is_reduced] or file.series
         if len({(one.keyframe.shape, one.dtype) for one in series}) > 1:

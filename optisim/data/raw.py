@@ -18,6 +18,8 @@ class Stack(NamedTuple):
 
 @dataclass(frozen=True)
 class RawData:
+    """A data set as a reader found it, before it is decoded, scaled and split."""
+
     source: str
     parts: dict[str, list[Stack]]  # under "train", "validation" and "test"
     class_names: Sequence[str] = ()  # what whole-number labels stand for, where the source says

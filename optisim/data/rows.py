@@ -1,6 +1,7 @@
 """A table with an image on each row, or with a column of labels, as named arrays."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from optisim.data.tables import Table, read_table
 from optisim.errors import OptisimError
 
 INDEX_WORDS = {"id", "index", "unnamed", "row", "imageid"}
+HEADER = "header"  # the array of the pixel columns' names
 
 
 def table_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -19,7 +21,7 @@ def table_arrays(path: Path) -> dict[str, np.ndarray]:
         table = table.with_header()
     others = {f"lines {listed(list(map(str, table.skipped)), 4)}": np.array([])} if table.skipped else {}
     columns, parts = list(range(table.values.shape[1])), np.full(len(table.lines), "")
-    label = _named_label(table)
+    label, ids = _named_label(table), np.array([])
     for column in list(columns):
         name = table.names[column] if table.names else ""
         all_text = len(table.words.get(column, ())) == len(table.lines)
@@ -33,7 +35,7 @@ def table_arrays(path: Path) -> dict[str, np.ndarray]:
             or name.lower().startswith("unnamed")
             or (all_text and label is not None)
         ):
-            others[f"column {column + 1}"] = np.array([])
+            others[f"column {column + 1}"], ids = np.array([]), table.values[:, column] if index else ids
         else:
             continue
         columns.remove(column)
@@ -41,9 +43,28 @@ def table_arrays(path: Path) -> dict[str, np.ndarray]:
     label = _guessed_label(table, columns) if label is None else label
     found = {} if label is None else {"labels": _labels(table, label)}
     if pixels := [column for column in columns if column != label]:
+        pixels = _by_number(table, pixels)
         found["images"] = table.numbers(pixels)
+        others |= {HEADER: np.array(table.names)[pixels]} if table.names else {}
+    elif _counts_up(np.sort(ids)) and not _counts_up(ids):
+        raise OptisimError(
+            f"{path}: its ids are out of order, so either they or the rows could match the images: "
+            "sort it by id, or delete that column"
+        )
     split = {f"{part} {role}".strip(): a[parts == part] for part in np.unique(parts) for role, a in found.items()}
     return split | others
+
+
+def _counts_up(numbers: np.ndarray) -> bool:
+    return any(np.array_equal(numbers, np.arange(len(numbers)) + first) for first in (0, 1))
+
+
+def _by_number(table: Table, columns: list[int]) -> list[int]:
+    """Columns such as pixel0, pixel1, pixel10, pixel2 in the order of their numbers."""
+    pieces = [re.fullmatch(r"(\D*)(\d{1,9})", table.names[column]) for column in columns] if table.names else [None]
+    numbers = np.array([int(piece[2]) for piece in pieces if piece])
+    numbered = all(pieces) and len({piece[1] for piece in pieces if piece}) == 1 and _counts_up(np.sort(numbers))
+    return [columns[i] for i in np.argsort(numbers)] if numbered else columns
 
 
 def _is_label(name: str) -> bool:
@@ -53,7 +74,7 @@ def _is_label(name: str) -> bool:
 def _is_header(cells: list[str]) -> bool:
     """pandas numbers its columns from 0 unless they have names, which makes a header look like data."""
     numbers = [cell for cell in cells if cell.isdecimal()]
-    counts_up = len(numbers) > 3 and numbers in ([str(i + first) for i in range(len(numbers))] for first in (0, 1))
+    counts_up = cells == ["", "0"] or (len(numbers) > 3 and _counts_up(np.array(numbers, float)))
     return counts_up or any(cell.lower() in ROLES["labels"] and len(cell) > 1 for cell in cells)
 
 
@@ -91,8 +112,9 @@ def _guessed_label(table: Table, columns: list[int]) -> int | None:
 
 
 def _labels(table: Table, column: int) -> np.ndarray:
-    if not table.words.get(column):
+    texts, cells = table.texts(column), table.words.get(column, {})
+    if not cells and not any(re.fullmatch(r"0\d+", text) for text in texts):
         return table.values[:, column]
-    for line in (line for line, cell in table.words[column].items() if not cell):
+    for line in (line for line, cell in cells.items() if not cell):
         raise OptisimError(f"{table.path}, line {line}: the label is empty")
-    return np.array(table.texts(column))
+    return np.array(texts)

@@ -61,7 +61,7 @@ def _highest(stacks: Sequence[Levels]) -> _Highest:
 
 
 def _refuse_outliers(stacks: Sequence[Levels]) -> None:
-    """A hot pixel, or a few frames on another scale, would set the scale and make all the rest dim."""
+    """Refuse a hot pixel, or a few frames on another scale, which would set the scale and make the rest dim."""
     peak, paired_peak = _highest(stacks)
     brightest = max(stacks, key=lambda stack: stack.peak.max())
     where = brightest.name + (f", image {brightest.peak.argmax() + 1:,}," if len(brightest.peak) > 1 else "")

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from optisim.console import say
 from optisim.data import containers, depth
-from optisim.data.arrays import read_array_files
+from optisim.data.arrays import read_array_files, read_memory
 from optisim.data.conform import to_dataset, to_dataset_like, to_inputs, to_test_split
 from optisim.data.dataset import Dataset, DataSpec, Provenance, Split, unseen
 from optisim.data.depth import SYNTHETIC_DEPTH
@@ -24,66 +25,111 @@ from optisim.text import one_line
 SAMPLE = "mnist-sample"
 NAMES = (SAMPLE, *DOWNLOADS)
 ARCHIVES = (".tar", ".tar.gz", ".tgz")
+IN_MEMORY = "arrays in memory"
+# A name or a path; or (inputs, targets), two such pairs, or a dict of named arrays.
+Source = Any
+
+
+def source_name(source: Source) -> str:
+    """The source as text for messages and settings. Arrays in memory all have one name."""
+    return str(source) if isinstance(source, str | Path) else IN_MEMORY
 
 
 def absolute_source(source: str) -> str:
     """The source in a form that means the same from any working directory."""
     if not source.strip():
         raise OptisimError("the data source is empty")
-    named = source in (*NAMES, SYNTHETIC_DEPTH) or source.startswith("tfds:")
+    named = source in (*NAMES, SYNTHETIC_DEPTH, IN_MEMORY) or source.startswith("tfds:")
     return source if named else str(Path(source).expanduser().absolute())
 
 
 def load_dataset(
-    source: str | Path = SAMPLE,
+    source: Source = SAMPLE,
     *,
     validation_fraction: float = 0.1,
     colour: bool = False,
     image_side: int = 0,
     full_scale: float = 0.0,
-    depth: bool = False,
+    targets: str = "labels",
+    as_given: bool | None = False,
 ) -> Dataset:
-    """Read and split a data set. Images become grey unless `colour`, and are resized if `image_side` is set.
+    """Read a data set, and split it for training, validation and testing.
 
-    `full_scale` is the saved value that means full light, if it is not to be found from the data. With `depth` the
-    targets are depth maps, which need an `image_side`.
+    Args:
+      source: a name, a path, or arrays in memory.
+      validation_fraction: the share of the training examples to hold out.
+      colour: whether to keep colours. Otherwise images become grey.
+      image_side: resize images to this many pixels a side; 0 keeps their size.
+      full_scale: the saved value that means full light; 0 finds it from the data.
+      targets: "labels" for classes, "values" for numbers, vectors or images, or "depths" for depth maps.
+      as_given: take the inputs as vectors or other arrays, and not as images. None does so for rows of numbers.
+
+    Returns:
+      `train`, `validation` and `test`. Each has `inputs` of shape (examples, height, width, channels), from 0 to 1,
+      and `targets`.
+
+    Example:
+      >>> import optisim
+      >>> optisim.load_dataset("mnist-sample").test.inputs.shape
+      (1000, 28, 28, 1)
     """
-    if depth and not image_side:
+    if targets == "depths" and not image_side:
         raise OptisimError("depth maps need an image_side")
-    raw = _read(str(source), image_side if depth else 0)
-    options = {"colour": colour, "image_side": image_side, "full_scale": full_scale, "depth": depth}
-    return to_dataset(raw, validation_fraction=validation_fraction, **options)  # type: ignore[arg-type]
+    raw = _read(source, image_side if targets == "depths" else 0)
+    options: dict[str, Any] = {
+        "colour": colour,
+        "image_side": image_side,
+        "full_scale": full_scale,
+        "as_given": as_given,
+    }
+    return to_dataset(raw, validation_fraction=validation_fraction, targets=targets, **options)
 
 
-def reload_dataset(source: str | Path, spec: DataSpec, validation_fraction: float) -> Dataset:
+def reload_dataset(source: Source, spec: DataSpec, validation_fraction: float) -> Dataset:
     """A run's data, read as it was when the run started."""
-    return to_dataset_like(_read_for(str(source), spec), spec, validation_fraction)
+    return to_dataset_like(_read_for(source, spec), spec, validation_fraction)
 
 
-def load_test_split(source: str | Path, spec: DataSpec, trained_on: Provenance, invert: bool | None = None) -> Split:
+def load_test_split(source: Source, spec: DataSpec, trained_on: Provenance, invert: bool | None = None) -> Split:
     """The images to test a trained device on: a source's test part or else all of it, less what training saw."""
-    source = str(source)
     raw = _read_for(source, spec)
     split = to_test_split(raw, spec)
     seen = _seen_in_format_1(raw, spec, trained_on) if trained_on.seen is None else trained_on.seen
-    split = split._replace(inputs=as_trained(split.inputs, spec.background, invert, source))
-    return unseen(split, seen, f"test images of {source}" if "test" in raw.parts else f"images of {source}")
+    split = split._replace(inputs=as_trained(split.inputs, spec.background, invert, raw.source))
+    return unseen(split, seen, f"{'test ' * ('test' in raw.parts)}images of {raw.source}")
 
 
 def load_inputs(
     images: Iterable[str | Path] | np.ndarray, spec: DataSpec, invert: bool | None = None
 ) -> list[np.ndarray]:
-    """The images of each file, or of one array, as a trained device sees them."""
-    items = [images] if isinstance(images, str | Path) else images if hasattr(images, "shape") else list(images)
-    if len(items) and isinstance(items[0], str | Path):  # type: ignore[arg-type,index]
-        stacks = [picture_stack(Path(path), np.array(""), spec.format_1) for path in items]
+    """The inputs in each file, or in one array, as a trained device sees them."""
+    items: Any = [images] if isinstance(images, str | Path) else images if hasattr(images, "shape") else list(images)
+    if not len(items) or not isinstance(items[0], str | Path):
+        stacks = [Stack("the input", _as_batch(np.asarray(items), spec).view, np.array(""))]
     else:
-        array, (height, width, _) = np.asarray(items), spec.image_shape
-        flat = array.ndim == 2 and array.shape != (height, width) and array.shape[1] == height * width > 1
-        array = array.reshape(-1, height, width) if flat and len(array) != array.shape[1] else array
-        in_colour = array.ndim == 3 and array.shape[2] in (1, 3, 4) and array.shape[1:] != (height, width)
-        stacks = [Stack("the input", (array[None] if array.ndim == 2 or in_colour else array).view, np.array(""))]
+        stacks = [_input_file(Path(path), spec) for path in items]
     return [as_trained(to_inputs(stack, spec), spec.background, invert, stack.name) for stack in stacks]
+
+
+def _input_file(path: Path, spec: DataSpec) -> Stack:
+    """A picture, or the one array of inputs in a table or another file."""
+    if not containers.is_container(path) or (is_picture(path) and path.suffix.lower() != ".npy"):
+        return picture_stack(path, np.array(""), spec.format_1)
+    arrays = containers.open_container(path)
+    if len(names := [name for name in arrays if role_named(name) == "images"] or list(arrays)) != 1:
+        raise OptisimError(f"{path} must hold one array of inputs, and it has {listed(names) or 'none'}")
+    return Stack(str(path), _as_batch(arrays[names[0]](), spec).view, np.array(""))
+
+
+def _as_batch(array: np.ndarray, spec: DataSpec) -> np.ndarray:
+    """One input gets an axis for the batch, and flat rows get the images' shape."""
+    if spec.as_given:
+        return array[None] if array.shape == spec.image_shape else array
+    size = spec.image_shape[:2]
+    if array.ndim == 2 and array.shape != size and len(array) != array.shape[1] == size[0] * size[1] > 1:
+        return array.reshape(-1, *size)
+    in_colour = array.ndim == 3 and array.shape[2] in (1, 3, 4) and array.shape[1:] != size
+    return array[None] if array.ndim == 2 or in_colour else array
 
 
 def _seen_in_format_1(raw: RawData, spec: DataSpec, trained_on: Provenance) -> np.ndarray:
@@ -107,18 +153,22 @@ def _seen_in_format_1(raw: RawData, spec: DataSpec, trained_on: Provenance) -> n
     return np.array([], np.uint64)
 
 
-def _read_for(source: str, spec: DataSpec) -> RawData:
-    return _read(source, 0 if spec.class_names else spec.image_shape[0], spec.format_1)
+def _read_for(source: Source, spec: DataSpec) -> RawData:
+    return _read(source, spec.image_shape[0] if spec.targets == "depths" else 0, spec.format_1)
 
 
-def _read(source: str, depth_side: int = 0, format_1: bool = False) -> RawData:
+def _read(source: Source, depth_side: int = 0, format_1: bool = False) -> RawData:
     """Find a source's images and targets, and name whatever else it holds. A `depth_side` asks for depth maps."""
+    arrays, source = source, source_name(source)
     if depth_side and (source in NAMES or source.startswith("tfds:")):
         raise OptisimError(f"{source} has no depth maps: use {SYNTHETIC_DEPTH}, an RGB-D folder or an .npz")
     if source == SYNTHETIC_DEPTH and not depth_side:
-        raise OptisimError(f"{source} has depth maps and no classes: it is for lightfield with task = depth")
+        raise OptisimError(f"{source} has depth maps and no classes: it is for the depth task")
     if source == SYNTHETIC_DEPTH:
         raw = depth.with_depths_fitted(depth.read_synthetic_scenes(), depth_side)
+    elif source == IN_MEMORY:
+        raw = read_memory(source, arrays, depth=bool(depth_side))
+        raw = depth.with_depths_fitted(raw, depth_side) if depth_side else raw
     elif source == SAMPLE:
         raw = read_array_files(source, [Path(__file__).with_name("mnist_sample.npz")])
     elif source == "cifar10":

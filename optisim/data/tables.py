@@ -17,7 +17,9 @@ from optisim.text import decode_text
 SEPARATORS = ("\t", ";", "|", ",", " ")  # the first wins a tie
 SAMPLE_LINES = 40
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_CELL_OF_SEVERAL_LINES = re.compile(r'"(?<![^\t;|,\r\n]")[^"\r\n]*[\r\n][^"]{0,200}"(?![^\t;|,\r\n])')
+SUMMARIES = {"total", "totals", "sum", "mean", "average", "median", "std", "stdev", "min", "max", "count"}
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,9 @@ class Table:
     values: np.ndarray  # (rows, columns), NaN where a cell is no number
     words: dict[int, dict[int, str]]  # the cells that are no numbers, by column and then by line
     lines: np.ndarray  # the line of the file that each row is on
-    skipped: tuple[int, ...]  # the title and footer lines
+    skipped: tuple[int, ...]  # the title and footer lines, and rows that are commented out
+    saved: list[str]  # each row as it is in the file
+    separator: str
 
     def column(self, name: str | int) -> int:
         """The column with this name, in any letter case, or with this number from 1."""
@@ -52,8 +56,8 @@ class Table:
         return self.values[:, list(columns)]
 
     def texts(self, column: int) -> list[str]:
-        cells = zip(self.lines.tolist(), self.values[:, column].tolist(), strict=True)
-        return [self.words.get(column, {}).get(line, f"{value:.15g}") for line, value in cells]
+        """A column's cells as they were written."""
+        return [_cells(line, self.separator)[column].strip() for line in self.saved]
 
     def first_row(self) -> list[str]:
         line = int(self.lines[0])
@@ -62,30 +66,40 @@ class Table:
     def with_header(self) -> "Table":
         """The table with its first row as the header, for a caller that knows one that looks like data."""
         words = {i: {n: cell for n, cell in cells.items() if n != self.lines[0]} for i, cells in self.words.items()}
-        return replace(self, names=tuple(self.first_row()), values=self.values[1:], words=words, lines=self.lines[1:])
+        rest = {name: getattr(self, name)[1:] for name in ("values", "lines", "saved")}
+        return replace(self, names=tuple(self.first_row()), words=words, **rest)
 
 
 def read_table(path: str | Path) -> Table:
     """The one table in a text file.
 
     Its rows run from the first line that has the usual cells to the last. The line above is the header if it has as
-    many cells. Empty lines, and `#` comments that are no header, are passed over.
+    many cells. Empty lines, a row of units, rows of totals, and `#` comments that are no header, are passed over.
     """
     path = Path(path)
     with reading(path):
         require_memory(10.0 * path.stat().st_size, f"the table {path}", "save it as .npz")
-        text = decode_text(path.read_bytes())
+        text = _CELL_OF_SEVERAL_LINES.sub(lambda cell: " ".join(cell[0].split()), decode_text(path.read_bytes()))
         numbered = [(n, line) for n, line in enumerate(re.split(r"\r\n|\r|\n", text), 1) if line.strip('\t;|, "')]
-        content = [(n, line) for n, line in numbered if not line.lstrip().startswith("#")]
-        if not content:
+        plain = [line for _, line in numbered if not line.lstrip().startswith("#")]
+        # Under a header alone, the rows must be those that start like `#1`.
+        plain = plain if len(plain) > 1 else [line for _, line in numbered if not re.match(r"\s*#(\W|$)", line)]
+        if not plain:
             raise OptisimError(f"{path} holds no table")
-        layout = _Layout.of([line for _, line in content])
+        layout = _Layout.of(plain)
+        if not (content := [(n, line) for n, line in numbered if not layout.is_comment(line)]):
+            raise OptisimError(f"{path} holds no table")
         first, last = layout.first_and_last_row(content)
-        above = [(n, line) for n, line in numbered if n < content[first][0]]
-        names = layout.header(above[-1][1]) if above else ()
-        skipped = [n for n, _ in (*above[: -1 if names else None], *content[last + 1 :])]
-        rows = content[first : last + 1]
-        return Table(path, names, *layout.parse(path, rows), np.array([n for n, _ in rows]), tuple(skipped))
+        rows, above = content[first : last + 1], [(n, line) for n, line in numbered if n < content[first][0]]
+        header, names = layout.header_among(above)
+        used = {header, *(n for n, _ in rows)}
+        skipped = tuple(
+            n
+            for n, line in numbered
+            if n not in used and (n < rows[0][0] or not layout.is_comment(line) or layout.header(line))
+        )
+        lines, saved = np.array([n for n, _ in rows]), [line for _, line in rows]
+        return Table(path, names, *layout.parse(path, rows), lines, skipped, saved, layout.separator)
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -126,6 +140,12 @@ class _Layout:
         cells, width = _cells(line, self.separator), len(self.numeric)
         return cells if any(cell.strip() for cell in cells[width:]) else cells[:width]
 
+    def is_comment(self, line: str) -> bool:
+        """A line that starts with `#`, unless that begins the text in a whole row's first cell."""
+        if not line.lstrip().startswith("#"):
+            return False
+        return not re.match(r"\s*#\S", line) or tuple(map(_is_number, self.row(line))) != self.numeric
+
     def first_and_last_row(self, content: list[tuple[int, str]]) -> tuple[int, int]:
         def is_row(index: int) -> bool:
             """A damaged row counts too, so that it is reported and not taken for a title."""
@@ -137,7 +157,20 @@ class _Layout:
             return not wrong or (sum(numbers) > 0 if not "".join(wrong).strip() else sum(numbers) > len(wrong))
 
         rows = (next(filter(is_row, order)) for order in (range(len(content)), reversed(range(len(content)))))
-        return next(rows), next(rows)
+        first, last = next(rows), next(rows)
+        while last > first and (word := content[last][1].lstrip('\t;|, "')[:8].partition(self.separator)[0]):
+            # A class of that name has other rows too.
+            if word.strip('": ').casefold() not in SUMMARIES or any(word in line for _, line in content[first:last]):
+                break
+            last -= 1
+        return first, last
+
+    def header_among(self, above: list[tuple[int, str]]) -> tuple[int, tuple[str, ...]]:
+        """The header's line and names. It is the last line above the rows, or the one before a row of units."""
+        found = [(n, names) if (names := self.header(line)) else (0, ()) for n, line in above[-2:]] or [(0, ())]
+        last = list(filter(None, found[-1][1]))
+        units = len(set(last)) < len(last) / 2 or all(name[0] in "([-" for name in last)
+        return found[0] if last and units and found[0][1] else found[-1]
 
     def header(self, line: str) -> tuple[str, ...]:
         names = [cell.strip() for cell in self.row(line.lstrip("# "))]
@@ -165,7 +198,7 @@ class _Layout:
                     row[column] = float(cell.replace("−", "-")) if _is_number(cell) else math.nan
                     if not _is_number(cell):
                         words.setdefault(column, {})[number] = cell.strip()
-        marks.check(path, values)
+        marks.check(path, values, self.separator)
         return values, words
 
 
@@ -175,9 +208,15 @@ class _DecimalMarks:
     def __init__(self) -> None:
         self.comma = self.point = ""
         self.all_like_thousands, self.commas = True, 0
+        self.grouping_points: Counter[int] | None = Counter()  # by column, while every point could mark thousands
 
     def with_points(self, cells: list[str], line: int) -> list[str]:
         self.point = self.point or next((f"{c} on line {line}" for c in cells if "." in c and _is_number(c)), "")
+        if self.grouping_points is not None:
+            pointed = [i for i, cell in enumerate(cells) if "." in cell and _is_number(cell)]
+            self.grouping_points.update(pointed)
+            if not all(_GROUPED.fullmatch(cells[i].strip()) for i in pointed):
+                self.grouping_points = None
         if "," not in "".join(cells):
             return cells
         for i, cell in enumerate(cells):
@@ -187,9 +226,12 @@ class _DecimalMarks:
                 cells[i] = cell.replace(",", ".")
         return cells
 
-    def check(self, path: Path, values: np.ndarray) -> None:
+    def check(self, path: Path, values: np.ndarray, separator: str) -> None:
         remedy = "save it with one decimal mark and no thousands marks"
         if self.comma and self.point:
             raise OptisimError(f"{path} has numbers with commas ({self.comma}) and points ({self.point}): {remedy}")
         if self.comma and self.all_like_thousands and self.commas < np.isfinite(values).sum():
             raise OptisimError(f"{path}: the comma of {self.comma} could mark decimals or thousands: {remedy}")
+        points = (self.grouping_points or {}).items() if separator != "," else ()
+        if any(count < np.isfinite(values[:, column]).sum() for column, count in points):
+            raise OptisimError(f"{path}: the point of {self.point} could mark decimals or thousands: {remedy}")

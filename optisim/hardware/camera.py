@@ -1,4 +1,4 @@
-"""The one way to the hardware: it guards what goes in, checks what comes out, and keeps every good frame."""
+"""All access to hardware: it clips what is sent, checks the frames that come back, and stores the good ones."""
 
 import re
 import sys
@@ -8,13 +8,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from optisim.errors import OptisimError
 from optisim.hardware.health import DARK_FRAMES, Capture, Health, check_exposure
 from optisim.hardware.protocol import Hardware
-from optisim.runs.files import arrays_bytes, read_arrays
-from optisim.runs.ledger import Ledger
+from optisim.output.files import arrays_bytes, read_arrays
+from optisim.output.ledger import Ledger
 
 # A failure or a kill loses at most the call that was under way.
 FRAMES_PER_CALL = 64
@@ -22,22 +23,29 @@ STORED = re.compile(r"(.+-\d{6})_(\d+)\.npz")
 
 
 class Camera:
-    """Captures have names. One that is already in `folder` is read back instead of being taken again."""
+    """A hardware driver with a record of its captures, so that a resumed run need not take them again.
 
-    def __init__(self, hardware: Hardware, folder: Path | None = None) -> None:
-        self.hardware, self.folder, self._health = hardware, folder, Health()
+    Captures have names. One that is already in `folder` is read back. Cameras that share a folder each start their
+    files' names with a `prefix`.
+    """
+
+    def __init__(self, hardware: Hardware, folder: Path | None = None, prefix: str = "") -> None:
+        self.hardware, self.folder, self.prefix, self._health = hardware, folder, prefix, Health()
         self._last: tuple[str, Capture] | None = None
-        stored = (STORED.fullmatch(path.name) for path in (folder.glob("*.npz") if folder else ()))
+        stored = (
+            STORED.fullmatch(path.name.removeprefix(prefix))
+            for path in (folder.glob(f"{prefix}*.npz") if folder else ())
+        )
         self._sizes = {match[1]: int(match[2]) for match in stored if match}
 
     def frames_taken(self) -> int:
-        """Every frame but those of the final test."""
+        """The number of frames captured, apart from those of the final test."""
         return sum(size for name, size in self._sizes.items() if not name.startswith("test"))
 
     def capture(
         self, name: str, inputs: Any, controls: Any, check: Callable[[np.ndarray], None] | None = None
     ) -> Capture:
-        """Frames that fail `check` are not kept, so they are taken afresh once the fault is mended."""
+        """Capture a frame for each input. Frames that fail `check` are not stored, so a resumed run retakes them."""
         inputs, controls = _safe(inputs), _safe(controls)
         calls = [
             self._call(f"{name}-{start:06d}", inputs[start : start + FRAMES_PER_CALL], controls, check)
@@ -52,8 +60,8 @@ class Camera:
             raise OptisimError(f"the capture {name} is missing from {self.folder}")
         return _joined(calls)
 
-    def device(self, name: str) -> Callable[[Any, Any], np.ndarray]:
-        """The hardware as a network's device. Its calls are numbered under `name`."""
+    def stand_in(self, name: str) -> Callable[[Any, Any], np.ndarray]:
+        """A function that runs the hardware in place of some optics. Its captures are numbered under `name`."""
         numbers = count()
         return lambda inputs, controls: self.capture(f"{name}-{next(numbers):04d}", inputs, controls).frames
 
@@ -74,7 +82,7 @@ class Camera:
 
     def _path(self, name: str) -> Path:
         assert self.folder
-        return self.folder / f"{name}_{self._sizes[name]}.npz"
+        return self.folder / f"{self.prefix}{name}_{self._sizes[name]}.npz"
 
     def _read(self, name: str) -> Capture:
         return Capture(**read_arrays(self._path(name)))
@@ -142,6 +150,8 @@ def _joined(calls: list[Capture]) -> Capture:
 
 
 def _safe(values: Any) -> np.ndarray:
+    if isinstance(values, jax.core.Tracer):
+        raise OptisimError("hardware cannot stand in for optics inside jit, scan or vmap")
     values = np.asarray(values, np.float32)
     if not np.isfinite(values).all():
         raise OptisimError("training diverged: values for the hardware are not finite, and were not sent")

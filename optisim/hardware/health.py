@@ -13,6 +13,8 @@ STALE_RUN = 3  # this many equal frames in a row are looked into, even if the ca
 
 
 class Capture(NamedTuple):
+    """A batch of inputs, the one setting of the controls that they were shown at, and the frames that came back."""
+
     inputs: Any
     controls: Any
     frames: Any
@@ -33,15 +35,15 @@ def check_exposure(frames: np.ndarray) -> None:
 
 @dataclass(frozen=True)
 class Health:
-    """Judges captures against the one that passed `check_exposure`, if there is one.
+    """Detects a dark, saturated or frozen camera, by comparison with the capture that passed `check_exposure`.
 
-    Frames that only look suspicious are settled by showing a few inputs again.
+    Where frames only look suspicious, it shows a few inputs again to decide.
     """
 
     exposure: Capture | None = None
 
     def fault(self, capture: Capture, before: Capture | None, show: Callable[[Any, Any], np.ndarray]) -> str:
-        """What has gone wrong in this capture, or nothing. `before` is the one before it."""
+        """A description of the fault in this capture, or "" if there is none. `before` is the preceding capture."""
         if self._is_blank(capture):
             return f"the camera went dark or saturated: its mean level is now {capture.frames.mean():.3g}"
         if self._ends_unmoved(capture, before) and (fault := self._no_answer(capture, show)):

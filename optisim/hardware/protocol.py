@@ -1,10 +1,6 @@
-"""What optisim asks of hardware, and loading a user's driver."""
+"""What optisim asks of hardware."""
 
-import importlib
-import sys
-from contextlib import redirect_stdout
-from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,45 +10,50 @@ SIMULATED = "simulated"
 
 
 class Hardware(Protocol):
+    """A hardware driver: any object with the three shapes of an `Optics` and a `capture` method.
+
+    Attributes:
+      input_shape: of one input, in intensities from 0 to 1.
+      control_shape: of the controls, which run from 0 to 1.
+      output_shape: of one frame.
+    """
+
     input_shape: tuple[int, ...]
     control_shape: tuple[int, ...]
     output_shape: tuple[int, ...]
 
     def capture(self, inputs: np.ndarray, controls: np.ndarray) -> np.ndarray:
-        """Frames (batch, *output_shape) for inputs (batch, *input_shape) at one setting, all in [0, 1]."""
+        """Set the controls, show each input, and read a frame for each.
+
+        Args:
+          inputs: of shape (batch, *input_shape), from 0 to 1.
+          controls: one setting for the whole batch, of shape `control_shape`, from 0 to 1.
+
+        Returns:
+          Frames of shape (batch, *output_shape), from 0 to 1.
+        """
 
 
 class Shapes(NamedTuple):
+    """The shapes of one input, of the controls and of one frame."""
+
     input_shape: tuple[int, ...]
     control_shape: tuple[int, ...]
     output_shape: tuple[int, ...]
 
-
-def driver_name(hardware: Hardware) -> str:
-    return f"{type(hardware).__module__}:{type(hardware).__qualname__}"
-
-
-def load_driver(name: str) -> Hardware:
-    """Call `module:factory`, importing the module from the working directory or the Python path."""
-    module, _, factory = name.partition(":")
-    if not module or not factory:
-        raise OptisimError(f"hardware must be '{SIMULATED}' or module:factory, not '{name}'")
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.insert(0, here)
-    try:
-        with redirect_stdout(sys.stderr):
-            return getattr(importlib.import_module(module), factory)()
-    except Exception as error:
-        raise OptisimError(f"cannot load the hardware {name}: {type(error).__name__}: {error}") from error
+    @classmethod
+    def of(cls, optics: Any) -> "Shapes":
+        return cls(*(tuple(getattr(optics, name)) for name in cls._fields))
 
 
-def check_driver(hardware: Hardware, expected: Shapes) -> None:
+def check_driver(hardware: Hardware, expected: Shapes, label: str) -> None:
+    """Refuse a driver that cannot stand in for the optics with this label."""
     for name in (*Shapes._fields, "capture"):
         if not hasattr(hardware, name):
             raise OptisimError(f"the hardware has no {name}")
     for name, shape in expected._asdict().items():
         if not np.array_equal(getattr(hardware, name), shape):
             raise OptisimError(
-                f"the hardware's {name} is {getattr(hardware, name)}, but this design needs {shape}: "
+                f"the hardware's {name} is {getattr(hardware, name)}, but {label} needs {shape}: "
                 "change the settings to match the hardware"
             )

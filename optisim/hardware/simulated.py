@@ -2,7 +2,6 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -34,21 +33,18 @@ class SimulatedRig(ABC):
     @abstractmethod
     def add_noise(self, rng: np.random.Generator, frames: np.ndarray) -> np.ndarray: ...
 
-    def true_device(self, faults: PyTree) -> Callable[[Array, Array], Array]:
-        return partial(self.expected, faults)
-
     @cached_property
     def _expected(self) -> Any:
         return jax.jit(self.expected)
 
     def capture(self, inputs: np.ndarray, controls: np.ndarray) -> np.ndarray:
-        # The noise follows from the request, so that a resumed run and a repeated evaluation see the same.
+        # The inputs and controls seed the noise, so that a resumed run or a repeated evaluation gets the same frames.
         rng = np.random.default_rng([self.seed, zlib.crc32(inputs.tobytes()), zlib.crc32(controls.tobytes())])
         return self.add_noise(rng, np.asarray(self._expected(self.faults, inputs, controls)))
 
 
 def in_steps(value: Array, bits: int) -> Array:
-    """A value in [0, 1] as a driver of so many bits sets it. The gradient ignores the steps."""
+    """Quantise a value in [0, 1] to so many bits, with a straight-through estimator for its gradient."""
     return rounded(value, 1 / (2**bits - 1))
 
 

@@ -35,6 +35,16 @@ def padded(x: Array, kernel: Array, strides: Any, padding: Any, **options: Any) 
     return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
 
 
+def patches(x: Array, kernel: Array, strides: Any, padding: Any, positions: Any, **options: Any) -> Array:
+    """What the kernel sees at each of a convolution's `positions` along each axis, as (batch, *positions, taps)."""
+    framed, steps = padded(x, kernel, strides, padding, **options), options.get("rhs_dilation") or [1] * len(strides)
+    windows = []
+    for tap in np.ndindex(*kernel.shape[:-2]):
+        axes = zip(tap, steps, positions, strides, strict=True)
+        windows.append(framed[:, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, n, s in axes)])
+    return jnp.concatenate(windows, axis=-1)
+
+
 def convolve(x: Array, kernel: Array, strides: Any, padding: Any, **options: Any) -> Array:
     """`lax.conv_general_dilated` for Flax's layout, to give to `nn.Conv`."""
     options["precision"] = jax.lax.Precision.HIGHEST
@@ -44,16 +54,8 @@ def convolve(x: Array, kernel: Array, strides: Any, padding: Any, **options: Any
 
     def backward(inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
         x, kernel = inputs
-        x_padded, steps = (
-            padded(x, kernel, strides, padding, **options),
-            options.get("rhs_dilation") or [1] * len(strides),
-        )
-        windows = []
-        for tap in np.ndindex(*kernel.shape[:-2]):
-            axes = zip(tap, steps, cotangent.shape[1:-1], strides, strict=True)
-            windows.append(x_padded[:, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, n, s in axes)])
-        patches = jnp.concatenate(windows, axis=-1).reshape(-1, kernel[..., 0].size)
-        by_kernel = matmul(patches.T, cotangent.reshape(len(patches), -1)).reshape(kernel.shape)
+        rows = patches(x, kernel, strides, padding, cotangent.shape[1:-1], **options).reshape(-1, kernel[..., 0].size)
+        by_kernel = matmul(rows.T, cotangent.reshape(len(rows), -1)).reshape(kernel.shape)
         return jax.vjp(lambda x: plain(x, kernel), x)[1](cotangent)[0], by_kernel
 
     fast = jax.custom_vjp(lambda x, kernel: plain(x, kernel))
@@ -66,7 +68,7 @@ def _larger(a: Array, b: Array) -> Array:
 
 
 def pooled(maps: Float[Array, "batch height width channels"]) -> Float[Array, "batch _ _ channels"]:
-    """`nn.max_pool` by 2."""
+    """2 × 2 max pooling with a stride of 2, as `nn.max_pool` gives it."""
     batch, height, width, channels = maps.shape
     blocks = maps[:, : height // 2 * 2, : width // 2 * 2].reshape(batch, height // 2, 2, width // 2, 2, channels)
     rows = _larger(blocks[:, :, 0], blocks[:, :, 1])

@@ -1,6 +1,8 @@
-"""A network of light-field layers. One device serves them all, with other controls for each."""
+"""A network of light-field layers. One optical device serves them all, with different controls for each."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -9,13 +11,27 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from optisim.errors import OptisimError
-from optisim.layers.device import Device, weighted_sums
+from optisim.layers.conditions import StandIn
 from optisim.physics.lightfield import x_activation
-from optisim.physics.numerics import safe_ratio, straight_through
+from optisim.physics.numerics import matmul, safe_ratio, straight_through
 
 BOUNDED = ("controls", "input_gain", "output_gain")
-OPEN, NEARLY_DARK = 0.9, 0.05  # short of the ends, where a cell has no gradient
-HARD_BELOW = 0.2  # the softness below which the layout is one-hot, and only its gradient soft
+OPEN, NEARLY_DARK = 0.9, 0.05  # not 1 and 0, where the gradient of Malus's law vanishes
+HARD_BELOW = 0.2  # below this softmax temperature the layout is one-hot, by a straight-through estimator
+
+
+def each_colour(function: Callable[..., Array], colours: int, *arrays: Any) -> Array:
+    """Apply a monochrome function to each colour channel. They are the last axis, which grey arrays lack."""
+    if colours == 1:
+        return function(0, *arrays)
+    return jnp.stack([function(c, *(array[..., c] for array in arrays)) for c in range(colours)], axis=-1)
+
+
+def starting_controls(key: Array, shape: tuple[int, ...], spread: float, open_share: float) -> Array:
+    """Initial controls: uniform within `spread` of 0.5 or, with an `open_share`, that share open and the rest dark."""
+    if open_share:
+        return jnp.where(jax.random.uniform(key, shape) < open_share, OPEN, NEARLY_DARK)
+    return jax.random.uniform(key, shape, minval=0.5 - spread, maxval=0.5 + spread)
 
 
 class Relay(nn.Module):
@@ -36,7 +52,20 @@ class Relay(nn.Module):
 
 
 class LightFieldNetwork(nn.Module):
-    """Gives class scores `s / mean|s|`, or with no classes a depth map: the last frame's colours added up."""
+    """Light-field layers in sequence, with electronics between them, for classification or depth estimation.
+
+    Call it with `(device, images)`, where `device(inputs, controls)` gives the frames of simulated or real optics. It
+    returns the outputs and the camera's mean level. The outputs are class scores s / mean|s|, where s sums the pixels
+    that a trained layout assigns to each class, or else a depth map: the last frame, summed over its colour channels.
+
+    Attributes:
+      frame_shape: (rows, columns) or (rows, columns, channels), of an image and of a camera frame alike.
+      control_shape: of one layer's controls, which run from 0 to 1.
+      layers: the number of passes through the device, each with its own controls.
+      classes: the number of classes, or 0 for a depth map.
+      start_spread: the controls start within this of 0.5.
+      start_open: if not 0, this fraction of the cells starts open, as pinholes, and the rest nearly dark.
+    """
 
     frame_shape: tuple[int, ...]
     control_shape: tuple[int, ...]
@@ -46,11 +75,7 @@ class LightFieldNetwork(nn.Module):
     start_open: float = 0.0
 
     def setup(self) -> None:
-        def start(key: Array, shape: tuple[int, ...]) -> Array:
-            if self.start_open:
-                return jnp.where(jax.random.uniform(key, shape) < self.start_open, OPEN, NEARLY_DARK)
-            return jax.random.uniform(key, shape, minval=0.5 - self.start_spread, maxval=0.5 + self.start_spread)
-
+        start = partial(starting_controls, spread=self.start_spread, open_share=self.start_open)
         gain = nn.initializers.constant(0.8, float)
         self.controls = self.param("controls", start, (self.layers, *self.control_shape))
         self.input_gain = self.param("input_gain", gain, (self.layers, *self.frame_shape))
@@ -64,11 +89,11 @@ class LightFieldNetwork(nn.Module):
             self.log_amplification = self.param("log_amplification", nn.initializers.zeros, (), float)
 
     def __call__(
-        self, device: Device, images: Array, softness: Any = None, measure: bool = False
+        self, device: StandIn, images: Array, softness: Any = None, measure: bool = False
     ) -> tuple[Array, Array]:
         return self.last_layer(device, self.hidden_layers(device, images, measure), softness)
 
-    def hidden_layers(self, device: Device, images: Array, measure: bool = False) -> Array:
+    def hidden_layers(self, device: StandIn, images: Array, measure: bool = False) -> Array:
         """The image that the last layer shows. `measure` normalises by this batch, and keeps its statistics."""
         given, frame = ([size for size in shape if size > 1] for shape in (jnp.shape(images)[1:], self.frame_shape))
         if given not in (frame, [math.prod(frame)]):
@@ -78,7 +103,7 @@ class LightFieldNetwork(nn.Module):
             shown = relay(self.output_gain[i] * device(self.input_gain[i] * shown, self.controls[i]), measure)
         return shown
 
-    def last_layer(self, device: Device, shown: Array, softness: Any = None) -> tuple[Array, Array]:
+    def last_layer(self, device: StandIn, shown: Array, softness: Any = None) -> tuple[Array, Array]:
         """The outputs, and the camera's mean level. With no `softness`, each pixel counts for one class."""
         inputs, controls, gain = self.input_gain[-1] * shown, self.controls[-1], self.output_gain[-1]
         if not self.classes:
@@ -92,10 +117,15 @@ class LightFieldNetwork(nn.Module):
             layout = jnp.where(softness > HARD_BELOW, soft, straight_through(soft, layout))
         layout = layout.reshape(*self.frame_shape[:2], *(1,) * (gain.ndim - 2), self.classes)
         everywhere = jnp.full((*gain.shape, 1), 1 / gain.size)
-        sums = weighted_sums(device, inputs, controls, jnp.concatenate([gain[..., None] * layout, everywhere], axis=-1))
+        weights = jnp.concatenate([gain[..., None] * layout, everywhere], axis=-1)
+        if (shortcut := getattr(device, "weighted_sums", None)) is None or (
+            sums := shortcut(inputs, controls, weights)
+        ) is None:
+            sums = matmul(device(inputs, controls).reshape(len(inputs), -1), weights.reshape(gain.size, -1))
         # Read noise can make a sum negative, and the plain mean as near to zero as it likes.
         return safe_ratio(sums[:, :-1], jnp.abs(sums[:, :-1]).mean(axis=1, keepdims=True)), sums[:, -1].mean()
 
 
 def within_bounds(params: PyTree) -> PyTree:
+    """The parameters with the controls and gains clipped to [0, 1]."""
     return {name: jnp.clip(value, 0, 1) if name in BOUNDED else value for name, value in params.items()}

@@ -25,7 +25,7 @@ _UNREACHED = "calibration did not reach {} weights"
 
 
 def layer_number(path: tuple[str, ...]) -> int:
-    """Gives each layer banks, and so faults, of its own."""
+    """A number made from a layer's path, which seeds the fabrication scatter of that layer's banks."""
     return zlib.crc32("/".join(path).encode()) >> 1
 
 
@@ -37,9 +37,11 @@ def report_unreached(name: str, programmed: Programmed) -> None:
 
 
 def count_unreached(function: Callable[..., Any]) -> Callable[..., tuple[Any, dict[str, Int[Array, ""]]]]:
-    """Make a function that calls ring layers return its outputs and each layer's number of unreached weights.
+    """Wrap a function that calls ring layers, so that it also counts the weights that calibration did not reach.
 
-    The result can be jitted, or differentiated with `has_aux=True`.
+    Returns:
+      A function of the same arguments that gives (outputs, counts by layer path). It can be jitted, or differentiated
+      with `has_aux=True`.
     """
     return lambda *args, **kwargs: counted(partial(function, *args, **kwargs), "unreached")
 
@@ -62,7 +64,14 @@ def _use_banks(layer: Any, chip: RingChip) -> None:
 
 
 class RingDense(nn.Dense):
-    """`nn.Dense` on ring banks, with the same parameters. The bias is electronic."""
+    """`nn.Dense` on microring weight banks, with the same parameters: y = x @ W′ + b.
+
+    W′ is the kernel that the calibrated banks realise, with a straight-through estimator for its gradient. Negative
+    inputs take a second pass of light, which is subtracted. The bias is electronic.
+
+    Attributes:
+      chip: the banks' design and imperfections.
+    """
 
     chip: RingChip = RingChip()
 
@@ -72,7 +81,10 @@ class RingDense(nn.Dense):
 
 
 class RingConv(nn.Conv):
-    """`nn.Conv` on ring banks, with the same parameters: one patch at a time passes through every kernel's banks."""
+    """`nn.Conv` on microring weight banks, with the same parameters and a `chip` as in `RingDense`.
+
+    One patch of the input at a time passes through every kernel's banks.
+    """
 
     chip: RingChip = RingChip()
 
@@ -127,7 +139,21 @@ def convert(
     only: str | tuple[str, ...] | None = None,
     **kwargs: Any,
 ) -> OnBanks:
-    """Put a trained model onto banks, and refuse if calibration cannot reach its weights."""
+    """Put a trained Flax model's dense and convolution layers onto microring weight banks.
+
+    Args:
+      model: the model, which is not changed.
+      variables: its trained variables.
+      *args, **kwargs: the arguments of an example call of the model.
+      chip: the banks' design and imperfections; by default `RingChip()`.
+      only: the paths of the layers to convert, such as "Conv_0". None converts all.
+
+    Returns:
+      A model whose `apply(variables, ...)` runs on the banks, and whose `calibration` gives the heater powers.
+
+    Raises:
+      OptisimError: if there is no such layer, or if joint calibration cannot reach a weight.
+    """
     only = (only,) if isinstance(only, str) else only
     converted = OnBanks(model, chip or RingChip(), only)
     layers = converted.calibration(variables, *args, **kwargs)

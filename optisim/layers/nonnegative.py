@@ -29,6 +29,7 @@ Watcher = Callable[[str, Array, Array], None]
 
 
 def layer_name(layer: nn.Module) -> str:
+    """A layer's key among the non-negative parameters: its dotted path, or its class if it is the whole model."""
     return ".".join(layer.path) or type(layer).__name__
 
 
@@ -68,7 +69,7 @@ class _TwoRails:
 
 
 def detector_reading(layer: Any, weights: Mapping[str, Array], x: Array) -> Array:
-    """z′ for inputs in [0, α]."""
+    """What a layer's detectors read, z′ = W⁺x + W⁻(α − x) + b′, for inputs x in [0, α]."""
     if isinstance(layer, nn.Conv):
         product = _TwoRails(weights["inverted"], weights["ceiling"].max())
         rails: Any = layer.clone(parent=None, use_bias=False, mask=None, dtype=None, conv_general_dilated=product)
@@ -78,7 +79,10 @@ def detector_reading(layer: Any, weights: Mapping[str, Array], x: Array) -> Arra
 
 @dataclass(frozen=True, eq=False)
 class NonNegativeNetwork:
-    """Its parameters hold, for each layer, `direct` (W⁺), `inverted` (W⁻), `bias`, `ceiling` (α) and `shift` (c)."""
+    """A Flax model that runs on non-negative weights and signals.
+
+    Its parameters hold, for each layer, `direct` (W⁺), `inverted` (W⁻), `bias` (b′), `ceiling` (α) and `shift` (c).
+    """
 
     model: nn.Module
     call_options: Mapping[str, Any] = field(default_factory=dict)
@@ -122,7 +126,7 @@ class NonNegativeNetwork:
             if noise is not None or detect:
                 if key is None:
                     raise OptisimError("noise and detect need a key")
-                # Only its readings tell a recurrent layer's time steps apart.
+                # A recurrent layer's noise is seeded by its readings, so that it differs at each time step.
                 salt = reading if isinstance(layer, nn.SimpleCell) else inputs
                 own = salted(jax.random.fold_in(key, next(calls)), salt)
                 reading = detect(own, reading) if detect else reading
@@ -135,6 +139,7 @@ class NonNegativeNetwork:
 
 
 def warn_clipped(counts: Mapping[str, Any]) -> None:
+    """Warn of each layer whose inputs were clipped to [0, α]."""
     warn_of(counts, "{} inputs lay outside 0 to α and were clipped")
 
 
@@ -147,6 +152,6 @@ def two_rail_layer(direct: Array, inverted: Array, bias: Array, ceiling: Array) 
 
 
 def signed_bias(layer: Mapping[str, Array]) -> Array:
-    """b, from a layer's non-negative parameters."""
+    """The bias of the equivalent signed layer, b = b′ − c + Σ α W⁻, from a layer's non-negative parameters."""
     inverted = layer["inverted"] * jnp.expand_dims(layer["ceiling"], -1)
     return layer["bias"] - layer["shift"] + inverted.sum(axis=tuple(range(inverted.ndim - 1)))

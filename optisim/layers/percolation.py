@@ -15,11 +15,13 @@ from optisim.physics.numerics import is_on, straight_through, stuck
 from optisim.physics.percolation import digital_neuron, firing_probability
 from optisim.physics.resistor_grid import analog_neuron, standard_patterns, threshold_between
 
-# Where an infinite grid starts to span. Starting cells near it keeps every neuron off its flat ends.
+# Site percolation thresholds, by connectivity. Cells start near them, where the firing curve is steepest.
 THRESHOLDS = {4: 0.5927, 8: 0.4073}
 
 
 class Faults(NamedTuple):
+    """The imperfections of a percolation layer. Either may be traced, and 0 is off."""
+
     stuck_fraction: Any = 0.0  # of cells that are always dark or always lit
     contrast: Any = 0.0  # makes the neurons analog, with this ratio of dark to lit resistance
 
@@ -28,10 +30,16 @@ NO_FAULTS = Faults()
 
 
 class PercolationLayer(nn.Module):
-    """Each cell is lit by the XNOR of an input stream and a weight stream. Outputs are inputs to the next layer.
+    """A layer of percolation neurons with trainable weights, as a Flax module.
 
-    `weight` holds each weight stream's share of ones, w; keep it in [0, 1]. The bipolar weight is 2w − 1.
-    The wiring is not trained, and lives in the "wiring" collection.
+    Each cell is lit by the XNOR of an input stream and a weight stream, so with probability xw + (1 − x)(1 − w). The
+    parameter `weight` holds w; keep it in [0, 1]. The bipolar weight is 2w − 1. Which input feeds which cell is random
+    and not trained, and is kept in the "wiring" collection.
+
+    Attributes:
+      neurons: the number of grids, and so of outputs.
+      grid: each neuron's (rows, columns) of cells.
+      connectivity: 4 for neighbours along rows and columns, or 8 for diagonal ones too.
     """
 
     neurons: int
@@ -46,11 +54,21 @@ class PercolationLayer(nn.Module):
         bits: int = 32,
         faults: Faults = NO_FAULTS,
     ) -> Array | Stream:
-        """Streams give streams, as on the device. Probabilities give differentiable rates over `bits` trials."""
+        """Fire the neurons.
+
+        Args:
+          key: a JAX random key for the streams and the faults.
+          inputs: probabilities x in [0, 1], or a `Stream` with words of shape (batch, inputs, words).
+          bits: the number of trials, if the inputs are probabilities.
+          faults: stuck cells, and the contrast of analog neurons.
+
+        Returns:
+          Differentiable firing rates of shape (batch, neurons) or, for streams, a stream for each as on the device.
+        """
         count = inputs.words.shape[1] if isinstance(inputs, Stream) else inputs.shape[1]
 
         def wire() -> Array:
-            # A neuron hears an input twice only if it has more cells than there are inputs.
+            # A neuron is wired to an input twice only if it has more cells than there are inputs.
             keys = jax.random.split(self.make_rng("params"), self.neurons)
             return jax.vmap(lambda key: jnp.resize(jax.random.permutation(key, count), self.grid))(keys)
 
@@ -72,7 +90,7 @@ class PercolationLayer(nn.Module):
         rates = firing_probability(key, p, bits=bits, connectivity=self.connectivity)
         if not is_on(faults.contrast):
             return rates
-        # An analog grid has no pivotal cells to count, so it borrows the digital one's gradient.
+        # A straight-through estimator with the digital grid's gradient: an analog grid has no pivotal cells.
         return straight_through(rates, bitstreams.decode(self._fire(bitstreams.encode(key, p, bits), faults.contrast)))
 
     def _fire(self, cells: Stream, contrast: Any) -> Stream:
@@ -87,7 +105,14 @@ def lit_probability(heard: Array, weight: Array) -> Array:
 
 
 class PercolationClassifier(nn.Module):
-    """Stacked layers. The last has `voters` neurons for each class, and a class's score is their mean firing rate."""
+    """A classifier of `PercolationLayer`s in sequence. A class's score is the mean firing rate of its output neurons.
+
+    Attributes:
+      classes: the number of classes.
+      voters: the number of output neurons for each class.
+      hidden: the number of neurons in each hidden layer.
+      grid, connectivity: as for `PercolationLayer`.
+    """
 
     classes: int
     voters: int
@@ -99,9 +124,11 @@ class PercolationClassifier(nn.Module):
     def __call__(
         self, key: PRNGKeyArray, images: Array, bits: int, *, streams: bool, faults: Faults = NO_FAULTS
     ) -> Float[Array, "batch classes"]:
-        """With `streams`, the pixels become bit streams once, and only bits pass from there to the counters.
+        """Class scores in [0, 1] for images in [0, 1], from bit streams that are `bits` long.
 
-        Every image then meets the same random numbers, so its class does not depend on its place in the batch.
+        Without `streams`, layers pass on firing rates, which have a gradient. With it, the pixels become bit streams
+        once, and only bits pass from there to the counters. Every image then meets the same random numbers, so its
+        class does not depend on its place in the batch.
         """
         x = images.reshape(len(images), -1)
         signal = jax.vmap(lambda image: bitstreams.encode(key, image, bits))(x) if streams else x

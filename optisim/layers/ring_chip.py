@@ -23,18 +23,27 @@ BANKS_AT_ONCE = 256
 
 
 class Programmed(NamedTuple):
+    """The result of `RingChip.program`: heater powers in milliwatts, and the weights that they give."""
+
     heater_mw: Float[Array, "banks rings"]
     weights: Float[Array, "banks rings"]  # what the banks then give, with the heaters' steps and the drift
     miss: Float[Array, "banks rings"]  # how far calibration itself ended from each target
 
     @property
     def unreached(self) -> Array:
+        """The number of weights that calibration missed by more than `REACHED`."""
         return jnp.sum(~(jnp.abs(self.miss) <= REACHED))
 
 
 @dataclass(frozen=True, kw_only=True)
 class RingChip(Settings):
-    """Ring j of each bank weights channel j. The thermal defaults are illustrative, not measured."""
+    """A chip of identical microring weight banks: their design, heaters and imperfections, as frozen settings.
+
+    Ring j of each bank weights wavelength channel j, and a heater tunes it. Each field is described where it is
+    declared, and by `optisim train microring --help`. The thermal defaults are illustrative, not measured.
+    """
+
+    subjects = {"rings": "the chip"}
 
     rings: int = setting(9, "rings, and so wavelengths, in a bank", at_least=1, at_most=128)
     radius_um: float = setting(6.0, "nominal ring radius", at_least=1)
@@ -50,14 +59,16 @@ class RingChip(Settings):
         0.03, "share of a heater's effect on its neighbour; it falls geometrically", at_least=0, below=1
     )
     tuning_bits: int = setting(16, "resolution of the heater drivers", at_least=1, at_most=24)
-    scatter_um: float = setting(2e-4, "standard deviation of the resonances as made; calibration sees it", at_least=0)
+    scatter_um: float = setting(
+        2e-4, "standard deviation of the resonances as made; calibration corrects it", at_least=0
+    )
     drift_k: float = setting(0.0, "change of temperature since calibration")
     drift_um_per_k: float = setting(8e-5, "red shift of the resonances with temperature")
-    chip_seed: int = setting(0, "draws the scatter", at_least=0)
+    chip_seed: int = setting(0, "random seed of the fabrication scatter", at_least=0)
     programming: Literal["joint", "ring-by-ring"] = setting(
         "joint", "calibrate each bank as a whole, or each ring as if alone"
     )
-    weight_range: float = setting(0.8, "the ring weight that stands for a bank's largest", above=0, at_most=1)
+    weight_range: float = setting(0.8, "ring weight to which a bank's largest weight is scaled", above=0, at_most=1)
     weight_bits: float = setting(
         10.96, "precision of the weights: steps of 2/2^bits on [−1, 1]", at_least=1, at_most=24
     )
@@ -91,7 +102,7 @@ class RingChip(Settings):
 
     @property
     def heating(self) -> np.ndarray:
-        """Radians on each ring for a milliwatt in each heater."""
+        """The thermal crosstalk matrix: radians of round-trip phase on each ring, per milliwatt in each heater."""
         distance = np.abs(np.subtract.outer(np.arange(self.rings), np.arange(self.rings)))
         return np.pi / self.heater_mw_per_pi * self.heater_crosstalk**distance
 
@@ -111,7 +122,7 @@ class RingChip(Settings):
         return 2 * np.pi * shift_um / self.free_spectral_range_um
 
     def scatter_rad(self, banks: int, layer: int = 0) -> Float[Array, "banks rings"]:
-        """How far each ring came out from its design. `layer` tells apart the banks of different layers."""
+        """Each ring's fabrication error, in radians of round-trip phase. Each `layer` has its own draw."""
         key = jax.random.fold_in(jax.random.key(self.chip_seed), layer)
         return self.shift_rad(self.scatter_um) * jax.random.normal(key, (banks, self.rings))
 
@@ -130,7 +141,16 @@ class RingChip(Settings):
 
     @partial(jax.jit, static_argnames=("self", "balanced"))
     def program(self, target: Float[Array, "banks rings"], scatter_rad: Array, *, balanced: bool = True) -> Programmed:
-        """Heater powers for target weights. Whatever is out of reach shows in `miss` and `unreached`."""
+        """Calibrate banks: find the heater powers that give the target weights.
+
+        Args:
+          target: the weights, as drop minus through power, or as drop power alone if not `balanced`.
+          scatter_rad: each ring's fabrication error in radians, of shape (banks, rings), from `scatter_rad`.
+
+        Returns:
+          `heater_mw` in milliwatts, and the `weights` that result. Targets out of reach raise no error, and show in
+          `miss` and `unreached`.
+        """
         require_shape("target", target, len(target), self.rings)
         bank, ring = self.bank(), (self.coupling, self.coupling, self.alpha)
         target = jax.lax.stop_gradient(jnp.asarray(target, float))
@@ -177,12 +197,14 @@ class RingChip(Settings):
         return jnp.clip(0.5 + (heater_mw - self.heater_bias_mw) / self.window_mw, 0, 1)
 
     def frames(self, images: Array, weights: Float[Array, "banks rings"], kernel_shape: tuple[int, ...]) -> Array:
-        """What ring hardware returns for grey images: each kernel's map, brought from ±taps into [0, 1]."""
+        """The frames of ring hardware, for grey images or vectors: 0.5 + weighted sum / (2 · taps), in [0, 1]."""
         kernel = self.from_banks(weights, kernel_shape) / (2 * math.prod(kernel_shape[:-1]))
+        if len(kernel_shape) == 2:
+            return 0.5 + matmul(images, kernel)
         return 0.5 + convolve(images[..., None], kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
     def banks_for(self, inputs: int) -> int:
-        """A neuron with more inputs than a bank has rings is split over several, whose outputs are added."""
+        """The number of banks for a neuron with so many inputs. The outputs of its banks are added."""
         return -(-inputs // self.rings)
 
     def to_banks(self, kernel: Float[Array, "*inputs outputs"], fill: float = 0.0) -> Float[Array, "banks rings"]:
@@ -207,7 +229,7 @@ class RingChip(Settings):
     def realise(
         self, kernel: Array, layer: int = 0, unseen_rad: Any = None, bits: Any = None
     ) -> tuple[Array, Programmed]:
-        """The kernel that the chip really applies. Calibration undoes the rings, so the gradient is the kernel's.
+        """The kernel that the calibrated chip applies, by a straight-through estimator, and the banks' programming.
 
         `unseen_rad` moves the resonances after calibration, and `bits` replaces `tuning_bits`. Both may be traced.
         """

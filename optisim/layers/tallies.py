@@ -49,6 +49,7 @@ def counted(function: Callable[[], PyTree], quantity: str) -> tuple[PyTree, dict
 
 
 def is_traced(*trees: PyTree) -> bool:
+    """Whether any leaf is a JAX tracer, as it is under `jit`, `grad` or `vmap`."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 

@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from optisim import devices
 from optisim.console import progress_bar, say
 from optisim.errors import OptisimError
+from optisim.learning.checkpoint import Checkpoints, History
 from optisim.physics.sharding import split
-from optisim.runs.checkpoint import Checkpoints, History
 from optisim.settings import Settings, setting
 
 # Control returns to Python about this often, for the progress bar and for Ctrl-C.
@@ -26,36 +26,51 @@ MAX_EPOCHS = 100_000
 
 @dataclass(frozen=True, kw_only=True)
 class Training(Settings):
-    seed: int = setting(0, "seeds every random choice", at_least=0, below=2**31)
+    """The settings of the training loop."""
+
+    subjects = {"seed": "training"}
+
+    seed: int = setting(0, "seed of every random choice", at_least=0, below=2**31)
     epochs: int = setting(10, "passes over the training images", at_least=1, at_most=MAX_EPOCHS)
-    batch_size: int = setting(500, "images in a step", at_least=1)
-    learning_rate: float = setting(0.1, "the optimiser's starting rate", above=0)
+    batch_size: int = setting(500, "images in each gradient step", at_least=1)
+    learning_rate: float = setting(0.1, "the optimiser's initial learning rate", above=0)
     schedule: Literal["cosine", "halving", "constant"] = setting(
-        "cosine", "how the rate falls; halving halves it after an epoch in which training accuracy drops"
+        "cosine", "learning-rate schedule; halving halves it after an epoch in which training accuracy drops"
     )
 
 
 class Step(NamedTuple):
-    """What a loss may know about the step it is in."""
+    """What a loss is told about the current training step."""
 
     key: PRNGKeyArray
     progress: Float[Array, ""]  # from 0 to 1 over the whole training
+    statistics: PyTree = None  # batch normalisation's, as the last step left them
 
 
 # (params, tables, batch, step) -> (loss, accuracy). Tables are the large constants, such as a geometry.
-Loss = Callable[[PyTree, PyTree, Any, Step], tuple[Array, Array]]
+# Where the step has statistics, it gives (loss, (accuracy, new statistics)). The accuracy may be NaN.
+Loss = Callable[[PyTree, PyTree, Any, Step], tuple[Array, Any]]
 
 
 class State(NamedTuple):
+    """Everything that training changes, and so what a checkpoint holds."""
+
     params: PyTree
     optimiser: optax.OptState
     step: Int[Array, ""]
     rate_scale: Float[Array, ""]
+    statistics: PyTree = None
 
-    def scheduled(self, training: Training, history: History, accuracy: float) -> "State":
-        """The state for the next epoch, after one of this training accuracy."""
-        worse = training.schedule == "halving" and history and accuracy < history[-1]["train_accuracy"]
-        return self._replace(rate_scale=self.rate_scale / 2) if worse else self
+    def after_epoch(
+        self, training: Training, history: History, loss: float, accuracy: float, **measured: float
+    ) -> tuple["State", History]:
+        """The state for the next epoch, and the history with this one."""
+        entry = {"loss": loss} | ({} if np.isnan(accuracy) else {"train_accuracy": accuracy})
+        before, now = (
+            epoch.get("train_accuracy", -epoch["loss"]) for epoch in (history[-1] if history else entry, entry)
+        )
+        halve = training.schedule == "halving" and now < before
+        return self._replace(rate_scale=self.rate_scale / 2) if halve else self, [*history, entry | measured]
 
 
 @dataclass(frozen=True)
@@ -67,25 +82,30 @@ class Optimisation:
     total_steps: int
     cosine: bool = True
     project: Callable[[PyTree], PyTree] = lambda params: params
-    split_batch: bool = True  # between the devices
+    split_batch: bool = True  # between the compute devices
 
-    def start(self, params: PyTree) -> State:
+    def start(self, params: PyTree, statistics: PyTree = None) -> State:
         if self.total_steps >= 2**31:
             raise OptisimError(f"{self.total_steps:,} steps are too many to count: lower epochs, or raise batch_size")
-        return State(params, self.optimiser.init(params), jnp.zeros((), jnp.int32), jnp.ones((), jnp.float32))
+        return State(
+            params, self.optimiser.init(params), jnp.zeros((), jnp.int32), jnp.ones((), jnp.float32), statistics
+        )
 
     def step(self, state: State, tables: PyTree, batch: Any, key: PRNGKeyArray) -> tuple[State, Array]:
         progress = jnp.minimum(state.step / self.total_steps, 1)
-        now = Step(jax.random.fold_in(key, state.step), progress)
-        measures, gradient = jax.value_and_grad(self.loss, has_aux=True)(state.params, tables, batch, now)
+        now = Step(jax.random.fold_in(key, state.step), progress, state.statistics)
+        (loss, accuracy), gradient = jax.value_and_grad(self.loss, has_aux=True)(state.params, tables, batch, now)
+        accuracy, statistics = accuracy if state.statistics else (accuracy, state.statistics)
         updates, optimiser = self.optimiser.update(gradient, state.optimiser, state.params)
         scale = state.rate_scale * ((1 + jnp.cos(jnp.pi * progress)) / 2 if self.cosine else 1)
         params = self.project(optax.apply_updates(state.params, optax.tree.scale(scale, updates)))
-        return State(params, optimiser, state.step + 1, state.rate_scale), jnp.array(measures, jnp.float32)
+        return State(params, optimiser, state.step + 1, state.rate_scale, statistics), jnp.array(
+            (loss, accuracy), jnp.float32
+        )
 
     @cached_property
     def steps(self) -> Callable[..., tuple[State, Array]]:
-        """The compiled loop over some rows of `batches`. It carries the state and the sum of the measures."""
+        """The compiled loop over some rows of `batches`. It carries the state, and the summed loss and accuracy."""
 
         def steps(
             carry: tuple[State, Array], tables: PyTree, data: Any, batches: Array, key: Array, start: int, stop: int
@@ -112,7 +132,7 @@ class Optimisation:
         carry, indices = (state, jnp.zeros((*state.step.shape, 2), jnp.float32)), jnp.asarray(batches)
         done, count = 0, 1
         while done < len(batches):
-            # Processes must make the same calls, so they cannot size them by their own clocks.
+            # All processes must make the same calls, so with several the number of steps cannot depend on timing.
             count = min(count, len(batches) - done) if devices.processes() == 1 else len(batches)
             began = time.monotonic()
             carry = jax.block_until_ready(self.steps(carry, tables, data, indices, key, done, done + count))
@@ -136,11 +156,15 @@ def shuffled_batches(size: int, batch_size: int, *seed: int) -> Int[np.ndarray, 
 
 
 def report_epoch(stage: str, history: History, epochs: int) -> None:
-    shown = (
-        f"{name.replace('_', ' ')} {value:{'d' if isinstance(value, int) else '.4f'}}"
-        for name, value in history[-1].items()
-    )
-    say(f"{stage} epoch {len(history)}/{epochs}: {', '.join(shown)}")
+    """Print the last epoch's metrics as one line of progress."""
+
+    def shown(value: float) -> str:
+        return format(
+            value, "d" if isinstance(value, int) else ".4f" if not value or 0.01 <= abs(value) < 1e4 else ".4g"
+        )
+
+    figures = ", ".join(f"{name.replace('_', ' ')} {shown(value)}" for name, value in history[-1].items())
+    say(f"{stage} epoch {len(history)}/{epochs}: {figures}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +180,10 @@ class Problem:
     optimiser: optax.GradientTransformation | None = None  # Adam by default
     project: Callable[[PyTree], PyTree] = Optimisation.project
     stage: str = "train"
-    keep_order: bool = False  # of its sums: the batch is then not split between devices, and sweeps do not vmap it
+    keep_order: bool = False  # of floating-point sums: the batch is then not sharded, and sweeps do not vmap it
+    statistics: PyTree = None  # batch normalisation's, at the start
+    # From the trained parameters and the statistics to what `validate` takes and `solve` returns.
+    complete: Callable[[PyTree, PyTree], PyTree] = lambda params, statistics: params
 
     @property
     def size(self) -> int:
@@ -182,24 +209,20 @@ class Problem:
     def end_epoch(
         self, state: State, loss: float, accuracy: float, history: History, checkpoints: Checkpoints
     ) -> tuple[State, History]:
-        state = state.scheduled(self.training, history, accuracy)
-        validation = {f"validation_{name}": value for name, value in self.validate(state.params).items()}
-        history = [*history, {"loss": loss, "train_accuracy": accuracy, **validation}]
+        measured = self.validate(self.complete(state.params, state.statistics))
+        validation = {f"validation_{name}": value for name, value in measured.items()}
+        state, history = state.after_epoch(self.training, history, loss, accuracy, **validation)
         checkpoints.save(self.stage, state, history)
         report_epoch(self.stage, history, self.training.epochs)
         return state, history
 
     def solve(self, checkpoints: Checkpoints) -> PyTree:
+        """Train from the stage's last checkpoint to its end, and return the parameters."""
         optimisation = self.optimisation()
-        state, history = checkpoints.restore(self.stage, optimisation.start(self.params))
+        state, history = checkpoints.restore(self.stage, optimisation.start(self.params, self.statistics))
         data, tables = devices.placed((self.data, self.tables))
         with progress_bar(self.stage, optimisation.total_steps, len(history) * self.steps_per_epoch) as advance:
             for epoch in range(len(history), self.training.epochs):
                 ended = optimisation.run(state, tables, data, self.batches(epoch), self.key, advance)
                 state, history = self.end_epoch(*ended, history, checkpoints)
-        return state.params
-
-
-def fit(*problem: Any, checkpoints: Checkpoints | None = None, **options: Any) -> PyTree:
-    """Solve the `Problem` of these arguments, and return the trained parameters."""
-    return Problem(*problem, **options).solve(checkpoints or Checkpoints())
+        return self.complete(state.params, state.statistics)

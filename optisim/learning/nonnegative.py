@@ -25,6 +25,8 @@ _LIKELY_CAUSE = {
 
 
 class LayerReport(NamedTuple):
+    """One converted layer's input bound α and shift c, and the range that its detectors need."""
+
     ceiling: float  # α
     calibrated: bool  # whether α came from the data, because the activation has no bound
     shift: float  # c
@@ -35,6 +37,8 @@ class LayerReport(NamedTuple):
 
 
 class Conversion(NamedTuple):
+    """What `convert` returns. `network.apply(params, inputs)` gives the original model's outputs."""
+
     network: NonNegativeNetwork
     params: PyTree
     report: dict[str, LayerReport]
@@ -49,10 +53,28 @@ def convert(
     headroom: float = 1.5,
     **call_options: Any,
 ) -> Conversion:
-    """Convert a model whose inputs lie in [0, `input_max`]. `call_options` go to the model, such as `train=False`.
+    """Rewrite a trained Flax model with only non-negative weights, biases and signals (Kirtas et al., 2023).
 
-    `calibration` is a batch of typical inputs. Behind an unbounded activation, α is `headroom` times the largest
-    value that they give. Whatever cannot be converted is refused by name.
+    Each linear layer's kernel is split as W = W⁺ − W⁻. For inputs x from 0 to α, its negative part acts on α − x:
+
+        x @ W + b = x @ W⁺ + (α − x) @ W⁻ + b′ − c,    b′ = b − Σ α W⁻ + c
+
+    The sum runs over inputs. The shift c ≥ 0 is the smallest that makes every b′ non-negative, and is subtracted after
+    detection. Batch normalisation is folded into a neighbouring layer.
+
+    Args:
+      model: made of `Dense`, `Conv` and `SimpleCell` layers, with non-negative activations between them.
+      variables: its trained variables, as `model.apply` takes them.
+      calibration: typical inputs, of shape (batch, ...). The conversion is checked on them.
+      input_max: the model's inputs lie from 0 to this.
+      headroom: after an unbounded activation such as ReLU, α is this times the largest value on `calibration`.
+      **call_options: passed to the model, such as `train=False`.
+
+    Returns:
+      A `Conversion`: the `network`, its `params`, and a `report` with a `LayerReport` by layer name.
+
+    Raises:
+      OptisimError: naming the part of the model that cannot be converted.
     """
     calibration = jnp.asarray(calibration, float)
     if not (calibration.min() >= 0 and calibration.max() <= input_max):

@@ -19,6 +19,8 @@ TRANSPARENT = (nn.Sequential, nn.RNN, nn.Bidirectional, nn.Dropout)
 
 
 class Signed(NamedTuple):
+    """A linear layer's signed weights. In a recurrent cell, the kernel's last `state_size` rows act on the state."""
+
     kernel: np.ndarray
     bias: np.ndarray
     state_size: int = 0

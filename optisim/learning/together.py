@@ -13,15 +13,15 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from optisim.console import progress_bar, say
+from optisim.learning.checkpoint import Checkpoints
 from optisim.learning.loop import Optimisation, Problem, State
-from optisim.runs.checkpoint import Checkpoints
 
 TRIAL_STEPS = 4
 
 
 @dataclass(frozen=True)
 class Mapped(Optimisation):
-    """Steps for several points at once. States, batches, keys and the tables that differ have an axis for them."""
+    """Gradient steps for several sweep points under `vmap`. Whatever differs between them has a leading axis."""
 
     differing: tuple[bool, ...] = ()  # for each array of the tables
 
@@ -41,21 +41,21 @@ class Epoch(NamedTuple):
 
 
 def shape_of(problem: Problem) -> Any:
-    """What problems must have in common, beside their functions and their data."""
+    """The structure and shapes of a problem's arrays. Problems that are solved together must share them."""
     arrays, structure = jax.tree.flatten((problem.params, problem.tables))
     return structure, tuple(map(jnp.shape, arrays))
 
 
 def solve_together(problems: Sequence[Problem], checkpoints: Sequence[Checkpoints], vmap: bool | None = None) -> None:
-    """Leave each problem solved in its checkpoints, as `Problem.solve` would to rounding.
+    """Train several problems, leaving in their checkpoints what `Problem.solve` would, up to rounding.
 
-    They may differ in their arrays, seed and learning rate. Without `vmap`, a few steps are timed each way.
+    They may differ in their arrays, seed and learning rate. If `vmap` is None, a few steps are timed each way.
     """
     first = problems[0]
     vmap = False if first.keep_order else vmap
     single, data = first.optimisation(), jax.device_put(first.data)
     progress = [
-        saved.restore(problem.stage, single.start(problem.params))
+        saved.restore(problem.stage, single.start(problem.params, problem.statistics))
         for problem, saved in zip(problems, checkpoints, strict=True)
     ]
 

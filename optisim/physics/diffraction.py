@@ -72,6 +72,7 @@ def _waves(wavelength_um: float, coherence: Coherence) -> tuple[Wave, Wave]:
 
 
 def as_points(*arrays: ArrayLike) -> list[np.ndarray]:
+    """Each array of (x, y, z) positions in float64, checked to be finite and of shape (points, 3)."""
     points = [np.asarray(array, np.float64) for array in arrays]
     if any(p.ndim != 2 or p.shape[1] != 3 or not p.size or not np.isfinite(p).all() for p in points):
         raise ValueError("positions must be finite arrays of shape (points, 3)")
@@ -87,9 +88,18 @@ def plan_geometry(
     coherence: Coherence = "incoherent",
     method: Method = "auto",
 ) -> Geometry:
-    """Set up the sum for any (x, y, z) positions. "auto" takes the fastest method that the layout allows.
+    """Precompute the propagation from the sources through a metasurface to the detectors, on the host in float64.
 
-    "fft" skips the matrix-product form of the transform, and still sums densely off regular grids.
+    Args:
+      source_um, aperture_um, detector_um: (x, y, z) positions in micrometres, each of shape (points, 3).
+      wavelength_um: in micrometres.
+      coherence: "incoherent" adds sources as intensities, "coherent" as fields. "fully-incoherent" adds the
+        apertures as intensities too.
+      method: "auto" is the fastest that the layout allows, "dense" the direct sum, and "fft" an FFT convolution,
+        which falls back to the direct sum off regular grids.
+
+    Returns:
+      The geometry for `transfer_field`, `transfer_matrix` and `detector_intensity`.
     """
     _require_choice("method", method, Method)
     source, aperture, detector = as_points(source_um, aperture_um, detector_um)
@@ -119,7 +129,10 @@ def transmission_parts(phase_rad: ArrayLike, coherence: Coherence) -> tuple[Arra
 def transfer_field(
     geometry: Geometry, phase_rad: Inexact[ArrayLike, "*surfaces apertures"]
 ) -> Complex[Array, "*surfaces sources detectors"]:
-    """F: the field at each detector from a unit source. In fully incoherent light, the intensity."""
+    """The complex field F at each detector from each unit source, in µm⁻². See `transfer_matrix` for the formula.
+
+    In fully incoherent light there is no field, and the real part of the result is the intensity.
+    """
     cos, sin = transmission_parts(phase_rad, geometry.coherence)
     if cos.shape[-1] != geometry.apertures:
         raise ValueError(f"expected {geometry.apertures} phases to a surface, not {cos.shape[-1]}")
@@ -130,7 +143,27 @@ def transfer_field(
 def transfer_matrix(
     geometry: Geometry, phase_rad: Inexact[ArrayLike, "*surfaces apertures"]
 ) -> Float[Array, "*surfaces sources detectors"]:
-    """T: the intensity at each detector from a unit source."""
+    """The intensity transfer matrix of a metasurface, from each source s through apertures k to each detector p.
+
+        T[s, p] = |F[s, p]|²        F[s, p] = Σ_k exp(iκ r_sk)/r_sk · exp(iφ_k) · cos θ_kp exp(iκ r_kp)/r_kp
+
+    Here κ = 2π/λ, r is a distance and θ the angle to the axis. Fully incoherent light sums the terms' squared moduli.
+
+    Args:
+      geometry: from `plan_geometry`.
+      phase_rad: each aperture's phase φ, in radians. A positive imaginary part is absorption.
+
+    Returns:
+      T in µm⁻⁴. `absolute_gain` turns it into a fraction of the source's power.
+
+    Example:
+      Two slits interfere constructively on the axis, and cancel when one is delayed by π.
+
+      >>> source, detector = np.array([[0, 0, -10]]), np.array([[0, 0, 10]])
+      >>> slits = plan_geometry(source, np.array([[-1, 0, 0], [1, 0, 0]]), detector, wavelength_um=0.5)
+      >>> [round(transfer_matrix(slits, np.array([0.0, delay])).item(), 6) for delay in (0, np.pi)]
+      [0.000388, 0.0]
+    """
     return _to_intensity(transfer_field(geometry, phase_rad), geometry.coherence)
 
 
@@ -143,7 +176,10 @@ def detector_intensity(
     phase_rad: Inexact[ArrayLike, "*surfaces apertures"],
     intensity: Float[ArrayLike, "batch sources"],
 ) -> Float[Array, "batch *surfaces detectors"]:
-    """What the detectors behind each surface read, for a batch of source intensities."""
+    """The intensity at each detector: Σ_s I_s T[s, p], or |Σ_s √I_s F[s, p]|² if the geometry is coherent.
+
+    `intensity` holds the sources' I_s in any unit. The other arguments are those of `transfer_matrix`.
+    """
     return light_from(transfer_field(geometry, phase_rad), intensity, geometry.coherence)
 
 
@@ -152,6 +188,7 @@ def light_from(
     intensity: Float[ArrayLike, "batch sources"],
     coherence: Coherence,
 ) -> Float[Array, "batch *surfaces detectors"]:
+    """`detector_intensity` for a field F that has already been computed."""
     _require_choice("coherence", coherence, Coherence)
     require_shape("intensity", intensity, ..., field.shape[-2])
     if coherence == "coherent":
@@ -164,9 +201,14 @@ def partly_coherent_light(
     images: Float[ArrayLike, "batch rows columns"],
     length_pixels: ArrayLike,
 ) -> Float[Array, "batch *surfaces detectors"]:
-    """A Gaussian Schell-model source, whose pixels d apart have the coherence exp(−d²/2ℓ²).
+    """The intensity at each detector from a Gaussian Schell-model source.
 
-    A short length gives incoherent light and a long one coherent light.
+        I_p = Σ_s Σ_t √(I_s I_t) · exp(−d_st²/2ℓ²) · F[s, p] F*[t, p]        for pixels s and t that are d_st apart
+
+    Args:
+      field: F from `transfer_field`, with the sources in the images' row-major order.
+      images: the sources' intensities.
+      length_pixels: the coherence length ℓ, in pixels. 0 is incoherent light, and a long one coherent light.
     """
     amplitude = safe_sqrt(images)
     _, rows, columns = amplitude.shape
@@ -182,7 +224,7 @@ def partly_coherent_light(
 
 
 def absolute_gain(wavelength_um: float, aperture_area_um2: float, detector_area_um2: float) -> float:
-    """What turns T into the share of an isotropic source's power that a detector receives."""
+    """The factor that turns T into the fraction of an isotropic source's power that a detector receives."""
     return (aperture_area_um2 / wavelength_um) ** 2 * detector_area_um2 / (4 * np.pi)
 
 
@@ -195,9 +237,13 @@ def plan_plane(
     coherence: Coherence = "incoherent",
     layer_spacing_um: float = 0.0,
 ) -> PlaneGeometry:
-    """Set up `plane_intensity` at the points `plane_um`: fastest on a grid that shares the apertures' pitch.
+    """Precompute the propagation to a whole observation plane, for `plane_intensity`.
 
-    With `layer_spacing_um` there can be several layers, and the plane's z counts from the last.
+    The arguments are those of `plan_geometry`, but for two.
+
+    Args:
+      plane_um: the (x, y, z) to observe, of shape (points, 3). A grid with the apertures' pitch is fastest.
+      layer_spacing_um: the gap between layers, if there are several. The plane's z then counts from the last.
     """
     source, aperture, plane = as_points(source_um, aperture_um, plane_um)
     incoming, outgoing = _waves(wavelength_um, coherence)
@@ -213,9 +259,15 @@ def plan_plane(
 def plane_intensity(
     plane: PlaneGeometry, phase_rad: Inexact[ArrayLike, "*layers apertures"], intensity: Float[ArrayLike, " sources"]
 ) -> Float[Array, " points"]:
-    """The intensity over the whole detector plane for one image, a few sources at a time.
+    """The intensity pattern of one image over an observation plane, as `detector_intensity` would give it there.
 
-    Behind several layers it lacks the factor (A/λ)² of each gap.
+    Args:
+      plane: from `plan_plane`.
+      phase_rad: each aperture's phase in radians, for one layer or for each in the order that light meets them.
+      intensity: of each source, in any unit.
+
+    Returns:
+      The intensity at each point. It omits the factor (A/λ)² of each gap between layers, for apertures of area A.
     """
     require_shape("phase_rad", phase_rad, *np.shape(phase_rad)[:-1][-1:], len(plane.aperture))
     require_shape("intensity", intensity, len(plane.source))
@@ -244,7 +296,10 @@ def plane_intensity(
 
 
 def thickness_um(phase_rad: ArrayLike, wavelength_um: float, index: float, ambient_index: float = 1.0) -> Array:
-    """The dielectric that delays light by `phase_rad` more than the medium that it displaces."""
+    """The thickness of dielectric that gives a phase delay: (φ mod 2π) · λ / (2π (n − n_ambient)), in micrometres.
+
+    `index` is the dielectric's refractive index n, and `ambient_index` that of the medium around it.
+    """
     return jnp.mod(phase_rad, 2 * jnp.pi) * wavelength_um / (2 * jnp.pi * (index - ambient_index))
 
 
@@ -257,15 +312,16 @@ def phase_at(phase_rad: ArrayLike, ratio: ArrayLike, index_change: ArrayLike = 0
 
 
 def in_levels(phase_rad: Array, levels: ArrayLike) -> Array:
-    """The nearest of `levels` evenly spaced phases from 0 up to 2π, with the gradient of the phase itself."""
+    """Quantise phases to the nearest of `levels` multiples of 2π/levels in [0, 2π), by a straight-through estimator."""
     return straight_through(
         phase_rad, jnp.mod(jnp.round(phase_rad * levels / (2 * jnp.pi)), levels) * 2 * jnp.pi / levels
     )
 
 
-def turned_slope(phase_rad: Array, by_rad: Array) -> Complex[Array, "..."]:
-    """Zero, but added to a rounded phase it gives the transmission the gradient of the phase `by_rad` further on.
+def unrounded_gradient(phase_rad: Array, by_rad: Array) -> Complex[Array, "..."]:
+    """A straight-through estimator for few phase levels: a term whose value is zero, to add to a quantised phase.
 
-    With few levels, the slope at the nearest one says nothing about the step to the next. The unrounded phase's does.
+    The transmission exp(iφ) keeps its quantised value, and gets the gradient that it has at the continuous phase,
+    `phase_rad + by_rad`. With two or three levels, the gradient at the nearest one says nothing of the next.
     """
     return straight_through(phase_rad, jnp.zeros_like(phase_rad)) * jnp.expm1(1j * jax.lax.stop_gradient(by_rad))

@@ -13,7 +13,16 @@ def centred(count: int, pitch: float = 1.0) -> np.ndarray:
 
 
 def grid_points(shape: tuple[int, int], pitch_um: float, z_um: float = 0.0) -> np.ndarray:
-    """The (x, y, z) of a centred grid in row-major order: x grows along a row and y down a column."""
+    """The points of a square-pitched grid, centred on the optical axis.
+
+    Args:
+      shape: (rows, columns).
+      pitch_um: the distance between neighbours, in micrometres.
+      z_um: the plane's position along the axis, in micrometres.
+
+    Returns:
+      (x, y, z) of shape (rows · columns, 3), in row-major order: x grows along a row and y down a column.
+    """
     x, y = np.meshgrid(centred(shape[1], pitch_um), centred(shape[0], pitch_um))
     return np.stack([x.ravel(), y.ravel(), np.full(x.size, float(z_um))], axis=1)
 
@@ -24,7 +33,11 @@ def square_side(count: int) -> int:
 
 
 def filled_square(count: int, pitch_um: float) -> np.ndarray:
-    """`count` points of a square grid at z = 0; the corners stay empty if it is not a square number."""
+    """Any number of points on the smallest centred square grid that holds them, at z = 0.
+
+    Returns:
+      (x, y, z) in micrometres, of shape (count, 3) and in row-major order. The outermost sites are left empty.
+    """
     side = square_side(count)
     points = grid_points((side, side), pitch_um)
     return points[np.sort(np.argsort(np.hypot(points[:, 0], points[:, 1]), kind="stable")[:count])]

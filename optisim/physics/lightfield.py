@@ -20,13 +20,20 @@ from optisim.physics.numerics import matmul, pytree, require_shape, static
 from optisim.physics.polarization import malus
 from optisim.physics.sharding import split
 
-# The logarithm of a closed cell's transmission must stay finite.
+# The lowest transmission of a closed cell, which keeps its logarithm finite.
 DARKEST = 1e-7
 
 
 @dataclass(frozen=True)
 class Bench:
-    """The source plane at z = 0 and the detector plane at `depth_um`, both of `side`² cells."""
+    """The geometry of a light-field layer: a square plane of sources at z = 0 that faces one of detectors.
+
+    Attributes:
+      side: the number of sources, of detectors and of a panel's cells along each edge.
+      width_um: the edge of each plane, in micrometres.
+      depth_um: the distance between the two planes, in micrometres.
+      field_of_view_rad: the full angle of each source's cone of light, in radians.
+    """
 
     side: int = 32
     width_um: float = 92_800.0
@@ -42,7 +49,7 @@ class Bench:
         return np.repeat(centred(self.side), self.side), np.tile(centred(self.side), self.side)
 
     def gain(self, dy_cells: np.ndarray, dx_cells: np.ndarray) -> np.ndarray:
-        """G for a ray that moves this far sideways."""
+        """The geometric gain G = cos⁴θ of a ray with this lateral offset, and 0 outside the cone."""
         angle = np.arctan(np.hypot(dy_cells, dx_cells) * self.pitch_um / self.depth_um)
         return np.cos(angle) ** 4 * (angle <= self.field_of_view_rad / 2)
 
@@ -62,7 +69,7 @@ class Bench:
         return (1 - depth) * source + depth * detector
 
     def absolute_gain(self) -> float:
-        """What turns T into a share of the power that a Lambertian source sends into its cone, already polarised."""
+        """The factor that turns T into a fraction of the polarised power that a Lambertian source emits in its cone."""
         on_axis = (self.pitch_um / self.depth_um) ** 2 / (np.pi * np.sin(self.field_of_view_rad / 2) ** 2)
         return float(on_axis / self.ray_gain().max())
 
@@ -144,7 +151,18 @@ def sample_panel(
 
 
 def plan_panels(bench: Bench, panels: int, *, leakage: float = 0.0, shared_polarizers: bool = False) -> Panels:
-    """With `shared_polarizers`, one pair of polarisers encloses all cells, and their rotations add."""
+    """Trace the rays through liquid-crystal panels that are evenly spaced between the sources and the detectors.
+
+    Args:
+      bench: the geometry.
+      panels: how many there are.
+      leakage: the transmission of crossed polarisers, which is one over their extinction ratio.
+      shared_polarizers: whether one pair of polarisers encloses all cells, so that their rotations add. Otherwise
+        each cell has its own pair, and their transmissions multiply.
+
+    Returns:
+      The neuron array for `transfer_matrix`, with controls of shape (panels, side, side).
+    """
     if panels < 1:
         raise ValueError(f"panels must be at least 1, not {panels}")
     weights = crossing_weights(bench.crossings(panels), bench.side)
@@ -152,7 +170,13 @@ def plan_panels(bench: Bench, panels: int, *, leakage: float = 0.0, shared_polar
 
 
 def shifted_panels(array: Panels, bench: Bench, shift_um: Float[Array, "panels 2"]) -> Panels:
-    """The panels moved by (x, y). A ray that then misses a panel's cells meets its opaque frame."""
+    """Misalign each panel sideways, differentiably. A ray that then misses a panel's cells meets its opaque frame.
+
+    Args:
+      array: from `plan_panels`.
+      bench: the geometry that it was planned for.
+      shift_um: each panel's (x, y) offset from its nominal position, in micrometres.
+    """
     require_shape("shift_um", shift_um, len(array.in_y), 2)
     if array.control_shape[1] != bench.side:
         raise ValueError(f"the panels have {array.control_shape[1]} cells a side, but the bench has {bench.side}")
@@ -164,7 +188,16 @@ def shifted_panels(array: Panels, bench: Bench, shift_um: Float[Array, "panels 2
 def plan_loose(
     bench: Bench, neuron_um: np.ndarray, *, leakage: float = 0.0, shared_polarizers: bool = False
 ) -> LooseNeurons:
-    """Neurons of one pitch a side, centred on (x, y, z) and facing the axis."""
+    """Trace the rays through liquid-crystal neurons at any positions. Each is a square of one pitch, facing along z.
+
+    Args:
+      bench: the geometry.
+      neuron_um: the centres' (x, y, z) in micrometres, of shape (neurons, 3), between the sources and the detectors.
+      leakage, shared_polarizers: as for `plan_panels`.
+
+    Returns:
+      The neuron array for `transfer_matrix`, with controls of shape (neurons,).
+    """
     depth_um = as_points(neuron_um)[0][:, 2]
     if depth_um.min() < 0 or depth_um.max() > bench.depth_um:
         raise ValueError(f"neurons must lie between the sources at z = 0 and the detectors at {bench.depth_um:g} µm")
@@ -183,13 +216,33 @@ def plan_loose(
 
 
 def rays_to_matrix(rays: Float[Array, "pairs pairs"]) -> Float[Array, "sources detectors"]:
+    """Reorder a ray table, indexed by (row pair, column pair), into a matrix indexed by (source, detector)."""
     side = math.isqrt(len(rays))
-    # Each device takes some rows of sources, from here back to the panels and on to the product with the images.
+    # Split by rows of sources between compute devices, both before and after the reordering.
     return split(split(rays.reshape((side,) * 4)).swapaxes(1, 2).reshape(rays.shape))
 
 
 def transfer_matrix(array: NeuronArray, controls: Float[ArrayLike, "*cells"]) -> Float[Array, "sources detectors"]:
-    """T for controls in [0, 1], of shape (panels, side, side) or (neurons,). Planes are in row-major order."""
+    """The intensity transfer matrix of a liquid-crystal neuron array, in ray optics.
+
+        T[i, o] = G[i, o] · Π_k malus(c_k),  or with shared polarisers  G[i, o] · malus(Σ_k c_k)
+
+    Here k runs over the neurons on the ray from source i to detector o, and G ∝ cos⁴θ inside the source's cone.
+
+    Args:
+      array: from `plan_panels` or `plan_loose`.
+      controls: c, from 0 (dark) to 1 (open), of shape (panels, side, side) or (neurons,).
+
+    Returns:
+      T, with both planes in row-major order. The brightest detector reads 1 with every source on and every ray open.
+
+    Example:
+      Two panels that each pass half of the light pass a quarter.
+
+      >>> matrix = transfer_matrix(plan_panels(Bench(side=4), panels=2), np.full((2, 4, 4), 0.5))
+      >>> matrix.shape, round(float(matrix.sum(axis=0).max()), 3)
+      ((16, 16), 0.25)
+    """
     require_shape("controls", controls, *array.control_shape)
     return rays_to_matrix(array.gain * array.along_rays(jnp.asarray(controls)))
 
@@ -197,5 +250,5 @@ def transfer_matrix(array: NeuronArray, controls: Float[ArrayLike, "*cells"]) ->
 def x_activation(
     frames: Float[ArrayLike, "batch rows columns *colours"],
 ) -> Float[Array, "batch rows columns *colours"]:
-    """Each frame minus itself turned by 180°, which gives light a sign."""
+    """The X-activation: each frame minus itself rotated by 180°, which makes signed values from intensities."""
     return jnp.subtract(frames, jnp.flip(frames, axis=(1, 2)))

@@ -16,9 +16,9 @@ from jaxtyping import Array, ArrayLike, Complex, Float
 
 from optisim.physics.numerics import einsum, power, pytree, require_shape, safe_sqrt
 
-# Plain arithmetic, which gives floats for floats and arrays for arrays.
+# A float or an array. The functions that take one return the same kind.
 Number = Any
-# From the ultraviolet to the far infrared. The same light in nm, mm or m falls outside.
+# From the ultraviolet to the far infrared. Near-infrared wavelengths given in nm, mm or m fall outside.
 WAVELENGTHS_UM = 0.1, 100.0
 
 
@@ -34,6 +34,8 @@ def check_wavelengths(name: str, wavelength_um: ArrayLike | Sequence[float]) -> 
 
 @dataclass(frozen=True)
 class Waveguide:
+    """A single-mode waveguide, given by its effective and group indices at a centre wavelength in micrometres."""
+
     center_wavelength_um: float = 1.55
     n_eff: float = 2.4
     n_group: float = 4.2
@@ -42,18 +44,22 @@ class Waveguide:
         check_wavelengths("center_wavelength_um", self.center_wavelength_um)
 
     def wavenumber(self, wavelength_um: np.ndarray | float) -> np.ndarray:
-        """Phase per micrometre, with an index that is linear in wavelength."""
+        """The propagation constant 2πn/λ in radians per micrometre, for an index n that is linear in wavelength."""
         slope = (self.n_group - self.n_eff) / self.center_wavelength_um
         index = self.n_eff - (np.asarray(wavelength_um, np.float64) - self.center_wavelength_um) * slope
         return 2 * np.pi * index / wavelength_um
 
 
 def field_transmission(length_um: Number, loss_db_cm: float) -> Number:
+    """The factor on the field's amplitude after a length of waveguide with this propagation loss in dB/cm."""
     return 10 ** (-loss_db_cm * length_um * 1e-4 / 20)
 
 
 def all_pass(detuning: ArrayLike, coupling: ArrayLike, alpha: ArrayLike) -> Complex[Array, "..."]:
-    """The field past a ring on one bus."""
+    """The through field of an all-pass ring (one bus): (r − α e^(iφ)) / (1 − r α e^(iφ)), where r = √(1 − K).
+
+    `detuning` is φ, `coupling` K and `alpha` α, as for `add_drop`.
+    """
     passed, round_trip = jnp.sqrt(1 - coupling), alpha * jnp.exp(1j * detuning)
     return (passed - round_trip) / (1 - passed * round_trip)
 
@@ -73,7 +79,23 @@ def _reciprocal(value: Array) -> Array:
 def add_drop(
     detuning: ArrayLike, coupling_in: ArrayLike, coupling_drop: ArrayLike, alpha: ArrayLike
 ) -> tuple[Complex[Array, "..."], Complex[Array, "..."]]:
-    """The fields at the through and drop ports of one ring."""
+    """The fields at the through and drop ports of an add-drop ring (two buses), for a unit input field.
+
+        through = (r₁ − r₂ α e^(iφ)) / D        drop = −√(K₁K₂α) e^(iφ/2) / D        D = 1 − r₁r₂α e^(iφ)
+
+    Args:
+      detuning: φ, the round-trip phase from resonance, in radians.
+      coupling_in: K₁ = 1 − r₁², the power coupling to the input bus.
+      coupling_drop: K₂ = 1 − r₂², the power coupling to the drop bus.
+      alpha: α, the field transmission of one round trip; 1 is lossless.
+
+    Returns:
+      (through, drop), whose squared moduli are fractions of the input power.
+
+    Example:
+      >>> [round(float(abs(field)) ** 2, 3) for field in add_drop(0.0, 0.04, 0.04, alpha=0.99)]
+      [0.039, 0.644]
+    """
     through, _, drop = _ports(jnp.sqrt(alpha) * jnp.exp(0.5j * detuning), coupling_in, coupling_drop)
     return through, drop
 
@@ -88,9 +110,9 @@ def _shape(coupling_in: ArrayLike, coupling_drop: ArrayLike, alpha: ArrayLike) -
 def ring_weight(
     detuning: ArrayLike, coupling_in: ArrayLike, coupling_drop: ArrayLike, alpha: ArrayLike, *, lorentzian: bool = False
 ) -> Array:
-    """Drop minus through power of one ring.
+    """The signed weight |drop|² − |through|² that a balanced detector reads from one ring. See `add_drop`.
 
-    The Lorentzian form takes sin(φ/2) as φ/2. Within half an FSR its error is at most 0.3·(1 − x)²/x,
+    The `lorentzian` approximation takes sin(φ/2) as φ/2. Within half an FSR its error is at most 0.3·(1 − x)²/x,
     where x = r₁r₂α: about 0.0005 for couplings of 0.04.
     """
     x, a, b, c = _shape(coupling_in, coupling_drop, alpha)
@@ -101,7 +123,15 @@ def ring_weight(
 def detuning_for(
     weight: ArrayLike, coupling_in: ArrayLike, coupling_drop: ArrayLike, alpha: ArrayLike, *, balanced: bool = True
 ) -> Array:
-    """|φ| at which a lone ring gives this weight, or this drop power if not `balanced`. NaN if none does."""
+    """The inverse of `ring_weight`: the detuning at which an isolated ring gives a weight.
+
+    Args:
+      weight: drop minus through power, or the drop power alone if not `balanced`.
+      coupling_in, coupling_drop, alpha: as for `add_drop`.
+
+    Returns:
+      |φ| in radians, from 0 to π, or NaN where the ring cannot reach the weight.
+    """
     weight, (x, a, b, c) = jnp.asarray(weight), _shape(coupling_in, coupling_drop, alpha)
     lowest, highest = ((a - b - s) / (c + s) if balanced else a / (c + s) for s in (4 * x, 0))
     # The ends of the range are known only to rounding, which 1 − x amplifies in a narrow resonance.
@@ -115,10 +145,12 @@ def detuning_for(
 
 
 def free_spectral_range_um(wavelength_um: Number, radius_um: Number, n_group: float) -> Number:
+    """The free spectral range (FSR), which is the spacing of a ring's resonances: λ² / (2πR · n_g)."""
     return wavelength_um**2 / (n_group * 2 * np.pi * radius_um)
 
 
 def finesse(coupling_in: Number, coupling_drop: Number, alpha: Number) -> Number:
+    """An add-drop ring's finesse, FSR over linewidth: π√x / (1 − x), where x = r₁r₂α. See `add_drop`."""
     x = ((1 - coupling_in) * (1 - coupling_drop)) ** 0.5 * alpha
     return np.pi * x**0.5 / (1 - x)
 
@@ -129,6 +161,7 @@ def linewidth_um(free_spectral_range_um: Number, finesse: Number) -> Number:
 
 
 def quality_factor(wavelength_um: Number, linewidth_um: Number) -> Number:
+    """A resonance's Q: its wavelength over its full width at half maximum."""
     return wavelength_um / linewidth_um
 
 
@@ -138,13 +171,13 @@ def balanced_voltage(
     responsivity_a_w: float = 1.0,
     transimpedance_ohm: float = 1000.0,
 ) -> Float[Array, "*batch"]:
-    """Volts from two photodiodes in series, each summing all channels, and their amplifier."""
+    """A balanced photodetector's output in volts: drop minus through power, summed over channels and amplified."""
     return transimpedance_ohm * responsivity_a_w * 1e-3 * jnp.subtract(drop_mw, through_mw).sum(axis=-1)
 
 
 @pytree
 class Bank:
-    """Untuned rings and the bus segments after each, as field factors. The last ring's segments are one."""
+    """A weight bank: the field transmission of each untuned half ring, and of the buses on to the next ring."""
 
     half_ring: Complex[Array, "rings wavelengths"]
     through_bus: Complex[Array, "rings wavelengths"]
@@ -165,7 +198,21 @@ def plan_bank(
     ring_loss_db_cm: float = 3.0,
     bus_loss_db_cm: float = 3.0,
 ) -> Bank:
-    """The through bus runs from ring 0 to the last and the drop bus back, with ports at the outer couplers."""
+    """Precompute a weight bank: add-drop rings in a row, which share a through bus and a drop bus.
+
+    The through bus runs from ring 0 to the last and the drop bus back, with ports at the outer couplers.
+
+    Args:
+      wavelength_um: where to evaluate the bank, in micrometres, of shape (wavelengths,).
+      radius_um: in micrometres, of shape (rings,).
+      coupling_in, coupling_drop: each ring's power coupling to the two buses, of shape (rings,).
+      through_bus_um, drop_bus_um: the lengths between neighbouring rings, in micrometres, of shape (rings − 1,).
+      waveguide: the indices of the rings and the buses.
+      ring_loss_db_cm, bus_loss_db_cm: propagation losses, in dB/cm.
+
+    Returns:
+      The bank for `bank_fields`, `bank_weights` and `solve_tuning`.
+    """
     check_wavelengths("wavelength_um", wavelength_um)
     wavenumber, rings = waveguide.wavenumber(np.asarray(wavelength_um)), np.size(radius_um)
     if not 2 * np.pi * np.min(radius_um) * waveguide.n_eff >= np.min(wavelength_um):
@@ -195,7 +242,15 @@ def plan_bank(
 def bank_fields(
     bank: Bank, tuning_rad: Float[ArrayLike, "*banks rings"]
 ) -> tuple[Complex[Array, "*banks wavelengths"], Complex[Array, "*banks wavelengths"]]:
-    """The exact through and drop fields, with every path between the rings, folded from the last ring back."""
+    """The fields at a weight bank's through and drop ports, exact with every multiple pass between its rings.
+
+    Args:
+      bank: from `plan_bank`.
+      tuning_rad: the phase added to each ring's round trip, in radians.
+
+    Returns:
+      (through, drop), for a unit input field at each wavelength.
+    """
 
     def fold(ports: tuple[Array, Array], ring: tuple[Array, ...]) -> tuple[tuple[Array, Array], None]:
         (through, drop), (turn, half_ring, through_bus, drop_bus, coupling_in, coupling_drop) = ports, ring
@@ -214,7 +269,7 @@ def bank_fields(
 def bank_weights(
     bank: Bank, tuning_rad: Float[ArrayLike, "*banks rings"], *, balanced: bool = True
 ) -> Float[Array, "*banks wavelengths"]:
-    """Drop minus through power at each wavelength, or the drop power alone if not `balanced`."""
+    """A bank's weight at each wavelength: |drop|² − |through|² of `bank_fields`, or |drop|² if not `balanced`."""
     through, drop = bank_fields(bank, tuning_rad)
     return power(drop) - power(through) if balanced else power(drop)
 
@@ -228,7 +283,19 @@ def solve_tuning(
     tolerance: float = 2e-5,
     iterations: int = 40,
 ) -> Float[Array, " rings"]:
-    """Tune all rings together by Levenberg–Marquardt. Gives the nearest it can; the caller checks the miss."""
+    """Calibrate a bank: find the tuning of all its rings that gives the target weights, by Levenberg–Marquardt.
+
+    Args:
+      bank: from `plan_bank`.
+      target: the weight wanted at each wavelength.
+      guess_rad: the tuning to start from, in radians.
+      balanced: as for `bank_weights`.
+      tolerance: it stops when no weight is further than this from its target.
+      iterations: the most steps to take.
+
+    Returns:
+      The best tuning found, in radians. It may miss the target without an error, so check it with `bank_weights`.
+    """
     require_shape("target", target, bank.half_ring.shape[1])
 
     def miss(tuning: Array) -> Array:
@@ -236,10 +303,10 @@ def solve_tuning(
 
     def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
         tuning, residual, damping, count = state
-        slope = jax.jacfwd(miss)(tuning)
-        normal = einsum("wr,ws->rs", slope, slope)
+        jacobian = jax.jacfwd(miss)(tuning)
+        normal = einsum("wr,ws->rs", jacobian, jacobian)
         damped = normal + damping * (jnp.trace(normal) / len(normal) + 1e-12) * jnp.eye(len(normal))
-        trial = tuning - jnp.linalg.solve(damped, einsum("wr,w->r", slope, residual))
+        trial = tuning - jnp.linalg.solve(damped, einsum("wr,w->r", jacobian, residual))
         after = miss(trial)
         better = jnp.sum(after**2) < jnp.sum(residual**2)
         kept = (jnp.where(better, new, old) for new, old in ((trial, tuning), (after, residual)))

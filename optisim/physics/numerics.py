@@ -73,12 +73,12 @@ def safe_ratio(numerator: ArrayLike, denominator: ArrayLike) -> Array:
 
 
 def straight_through(ideal: Array, actual: Array) -> Array:
-    """The value of `actual` with the gradient of `ideal`, to train through steps and solvers."""
+    """The straight-through estimator: the value of `actual` with the gradient of `ideal`."""
     return jax.lax.stop_gradient(actual) + (ideal - jax.lax.stop_gradient(ideal))
 
 
 def rounded(value: ArrayLike, step: ArrayLike) -> Array:
-    """The nearest multiple of `step`, with the gradient of the value itself."""
+    """The nearest multiple of `step`, with a straight-through estimator for its gradient."""
     return straight_through(jnp.asarray(value), jnp.round(value / step) * step)
 
 
@@ -90,14 +90,17 @@ def is_on(size: Any) -> bool:
 def salted(key: Array, data: Array) -> Array:
     """A key that also depends on the data, so that each batch or time step gets noise of its own.
 
-    The checksum adds whole numbers, so it does not depend on how the data is split between devices.
+    The checksum adds whole numbers, so it does not depend on how the data is split between compute devices.
     """
     words = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(data).astype(jnp.float32), jnp.uint32)
     return jax.random.fold_in(key, jnp.sum(words ^ words >> 15, dtype=jnp.uint32))
 
 
 def stuck(key: Array, cells: Array, share: Any, low: Any, high: Any, shape: tuple[int, ...] | None = None) -> Array:
-    """The cells with a random share held at `low` or at `high`, half at each. `shape` broadcasts to theirs."""
+    """Stuck-at faults: a random share of the cells is held at `low` or `high`, half at each.
+
+    The faults are drawn in `shape`, if given, which broadcasts to the cells'.
+    """
     if not is_on(share):
         return cells
     luck = jax.random.uniform(key, shape or cells.shape)

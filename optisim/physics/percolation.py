@@ -19,12 +19,13 @@ from optisim.physics.sharding import split_map
 
 Grids = UInt32[Array, "rows columns lanes"]
 Offsets = list[tuple[int, int]]
-# Words in a chunk of grids. It stays in the cache, and waits only for its own slowest trial.
+# Words in a chunk of grids: few enough to stay in the cache, and each chunk stops when its own trials are done.
 CHUNK_WORDS = 2**15
 MAX_EXACT_CELLS = 25
 
 
 def neighbourhood(connectivity: int, reach: int = 1) -> Offsets:
+    """The (row, column) offsets of a cell's neighbours within `reach` steps, on a 4- or 8-connected grid."""
     if connectivity not in (4, 8) or reach < 1:
         raise ValueError(f"connectivity must be 4 or 8 and reach at least 1, not {connectivity} and {reach}")
     steps = range(-reach, reach + 1)
@@ -77,7 +78,7 @@ def _spans(lit: Grids, offsets: Offsets) -> UInt32[Array, " lanes"]:
 
 
 def _dark_pivots(lit: Grids, offsets: Offsets) -> tuple[Array, Grids]:
-    """Which trials span, and in the others each cell that touches what both electrodes reach."""
+    """Which trials span and, in the others, the pivotal cells: those that would join the two electrodes' clusters."""
     rows, columns, lanes = lit.shape
     filled = _fill(jnp.concatenate([lit, lit[::-1]], axis=2), offsets, stop_when_spanned=True)
     padded = jnp.pad(filled, ((1, 1), (1, 1), (0, 0))).at[0].set(ONES)
@@ -87,7 +88,7 @@ def _dark_pivots(lit: Grids, offsets: Offsets) -> tuple[Array, Grids]:
 
 
 def _pivots(lit: Grids, connectivity: int, reach: int) -> tuple[Array, Grids]:
-    """Which trials span, and the cells whose state alone decides that."""
+    """Which trials span, and their pivotal cells: those whose state alone decides whether the grid spans."""
     offsets = neighbourhood(connectivity, reach)
     if reach > 1:
         # A longer reach has no dual lattice, so each cell is tried both ways.
@@ -113,7 +114,16 @@ def _in_chunks(array: Array, size: int) -> Array:
 
 @partial(jax.jit, static_argnames=("connectivity", "reach"))
 def digital_neuron(cells: Stream, *, connectivity: int, reach: int = 1) -> Stream:
-    """From a stream for each cell, of shape (..., rows, columns, words), the stream that each grid fires."""
+    """Run digital percolation neurons on bit streams. A grid fires whenever lit cells join its top and bottom rows.
+
+    Args:
+      cells: a stream for each cell, in which a one is lit. Its words have the shape (..., rows, columns, words).
+      connectivity: 4 for neighbours along rows and columns, or 8 for diagonal ones too.
+      reach: cells up to this many steps apart are neighbours.
+
+    Returns:
+      The output stream of each grid, with words of shape (..., words).
+    """
     *batch, rows, columns, words = cells.words.shape
     lit = jnp.moveaxis(cells.words.reshape(-1, rows, columns, words), 0, 2).reshape(rows, columns, -1)
     chunks = _in_chunks(lit, min(_lanes(rows, columns), lit.shape[2]))
@@ -158,7 +168,7 @@ def _firing(key: Array, p: Array, bits: int, connectivity: int, reach: int) -> A
 
 
 @_firing.defjvp
-def _firing_slope(bits: int, connectivity: int, reach: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+def _firing_gradient(bits: int, connectivity: int, reach: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     fired, pivotal = _sample(primals[0], primals[1], bits, connectivity, reach, with_pivots=True)
     return fired, jnp.sum(pivotal * tangents[1], axis=(-2, -1))
 
@@ -172,17 +182,37 @@ def firing_probability(
     connectivity: int,
     reach: int = 1,
 ) -> Float[Array, "*grids"]:
-    """The share of `bits` trials in which each grid fires, with cells lit independently with probability `p`.
+    """A Monte Carlo estimate of the probability P that lit cells join a grid's top row to its bottom row.
 
-    The gradient is the share of the same trials in which each cell is pivotal (Russo's formula). It is
-    unbiased, also at p = 0 and 1. Probabilities outside [0, 1] count as the nearer end.
+    Its gradient is Russo's formula, ∂P/∂p_i = Pr(cell i is pivotal), counted in the same trials. A cell is pivotal
+    if its state alone decides whether the grid spans. The gradient is unbiased, also at p = 0 and 1.
+
+    Args:
+      key: a JAX random key.
+      p: the probability that each cell is lit, independently. Values outside [0, 1] count as the nearer end.
+      bits: the number of trials, which is the length of the bit streams.
+      connectivity, reach: as for `digital_neuron`.
+
+    Returns:
+      The fraction of the trials in which each grid fires.
+
+    Example:
+      A single column spans only if both of its cells are lit.
+
+      >>> p = np.array([[0.5], [0.8]])
+      >>> round(float(firing_probability(jax.random.key(0), p, bits=4096, connectivity=4)), 1)
+      0.4
     """
     p = jnp.asarray(p, float)
     return jnp.where(jnp.isnan(p).any(axis=(-2, -1)), jnp.nan, _firing(key, p, bits, connectivity, reach))
 
 
 def spanning_counts(rows: int, columns: int, *, connectivity: int, reach: int = 1) -> np.ndarray:
-    """For each number of lit cells, how many patterns span. Every pattern is tried, so grids must be small."""
+    """Count the spanning patterns of a grid of up to 25 cells, by trying all. See `digital_neuron` for the options.
+
+    Returns:
+      c of shape (rows · columns + 1,), where c[k] is the number of patterns with k lit cells that span.
+    """
     cells = rows * columns
     if cells > MAX_EXACT_CELLS:
         raise ValueError(f"exact curves try every pattern, so they stop at {MAX_EXACT_CELLS} cells, not {cells}")
@@ -201,7 +231,12 @@ def spanning_counts(rows: int, columns: int, *, connectivity: int, reach: int = 
 
 
 def exact_curve(counts: ArrayLike | list[int], p: ArrayLike) -> Array:
-    """The firing probability Σ c_k p^k (1 − p)^(N − k), when every cell has the same p."""
+    """The exact firing probability Σ_k c_k p^k (1 − p)^(N − k) of a grid of N cells.
+
+    Args:
+      counts: c, from `spanning_counts`.
+      p: the probability that a cell is lit, the same for all cells. An array gives a curve of its shape.
+    """
     counts, p = jnp.asarray(counts, float), jnp.asarray(p, float)
     return sum((count * p**k * (1 - p) ** (len(counts) - 1 - k) for k, count in enumerate(counts)), jnp.zeros(()))
 

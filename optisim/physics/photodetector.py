@@ -16,11 +16,16 @@ BLACK_LEVEL = 5
 
 
 def photon_energy_pj(wavelength_um: float) -> float:
+    """The energy hc/λ of one photon in picojoules, for a wavelength in micrometres."""
     return PLANCK_C_PJ_UM / wavelength_um
 
 
 def shot_noise(key: PRNGKeyArray, mean: Array) -> Array:
-    """Poisson counts. The gradient is that of mean + √mean·ε, so training can see that more light is less noisy."""
+    """Photon shot noise: Poisson counts with the given mean, in its shape.
+
+    Means of 20 or more are drawn from a skewed Gaussian approximation. The gradient is that of mean + √mean · ε for a
+    standard normal ε, so training can see that more light is less noisy.
+    """
     quantile = jax.random.uniform(key, mean.shape, minval=1e-7, maxval=1 - 1e-6)
     normal, small = ndtri(quantile), jax.lax.stop_gradient(jnp.minimum(mean, EXACT_BELOW))
     smooth = mean + safe_sqrt(mean) * normal
@@ -42,11 +47,28 @@ def detect(
     full_well_e: ArrayLike = 0.0,
     adc_bits: ArrayLike = 0,
 ) -> Array:
-    """One reading, in electrons, of detectors that expect `electrons` from the light. Any setting may be traced.
+    """One noisy reading of photodetectors, with dark current, shot noise, read noise, saturation and quantisation.
 
-    Dark current adds `dark_e` and its shot noise. The sensor has a black level, which is taken off again, so read
-    noise has no bias and can make a reading negative. A `full_well_e` saturates. The converter's codes run from the
-    black level below zero up to the full well, with one at zero. A setting of 0 is off.
+        reading = ADC(min(Poisson(electrons + dark_e) + read_noise_e · ε, full_well_e))        ε ~ N(0, 1)
+
+    A setting of 0 is off, and any may be traced.
+
+    Args:
+      key: a JAX random key.
+      electrons: the mean number of photoelectrons in each detector.
+      read_noise_e: the read noise's standard deviation, in electrons.
+      dark_e: the mean dark charge in one exposure, in electrons. It is not subtracted.
+      full_well_e: the saturation level, in electrons.
+      adc_bits: the resolution of the analog-to-digital converter, which needs a full well. Its codes run from a black
+        level of about five read noises below zero up to the full well, with one at zero.
+
+    Returns:
+      Readings in electrons, in the shape of `electrons`. Read noise has no bias, and can make them negative.
+
+    Example:
+      >>> readings = jax.jit(detect)(jax.random.key(0), np.full(10_000, 100.0), read_noise_e=5.0)
+      >>> round(np.asarray(readings).mean()), round(np.asarray(readings).std())  # 100 and √(100 + 5²)
+      (100, 11)
     """
     settings = {"read_noise_e": read_noise_e, "dark_e": dark_e, "full_well_e": full_well_e, "adc_bits": adc_bits}
     known = {name: np.asarray(value) for name, value in settings.items() if not isinstance(value, jax.core.Tracer)}
@@ -68,7 +90,7 @@ def detect(
 
 
 def _digitised(reading: Array, read_noise_e: Array, full_well_e: Array, bits: Array) -> Array:
-    """The nearest of 2^bits codes. With no full well, which traced settings cannot be refused for, it is NaN."""
+    """The nearest of 2^bits codes. It is NaN without a full well, which `detect` cannot check in traced settings."""
     steps, black_e = 2.0**bits - 1, BLACK_LEVEL * read_noise_e
     below_zero = jnp.minimum(jnp.round(steps * black_e / (full_well_e + black_e)), steps - 1)
     step = full_well_e / (steps - below_zero)

@@ -19,12 +19,13 @@ def _matrix(a: ArrayLike, b: ArrayLike, c: ArrayLike, d: ArrayLike) -> Array:
 
 
 def rotator(angle_rad: ArrayLike) -> Complex[Array, "... 2 2"]:
+    """The Jones matrix [[cos θ, −sin θ], [sin θ, cos θ]], which rotates polarisation by θ radians from x towards y."""
     cos, sin = jnp.cos(angle_rad), jnp.sin(angle_rad)
     return _matrix(cos, -sin, sin, cos)
 
 
 def chain(*elements: Array) -> Array:
-    """One Jones or Mueller matrix for elements listed in the order that light meets them."""
+    """The product M_n ⋯ M₂M₁ of Jones or Mueller matrices, which are given in the order that light meets them."""
     total = elements[0]
     for element in elements[1:]:
         total = matmul(element, total)
@@ -36,26 +37,53 @@ def _turned(along: ArrayLike, across: ArrayLike, axis_rad: ArrayLike) -> Array:
 
 
 def retarder(retardance_rad: ArrayLike, fast_axis_rad: ArrayLike = 0.0) -> Complex[Array, "... 2 2"]:
+    """The Jones matrix of a wave plate: diag(exp(−iΓ/2), exp(iΓ/2)) along its fast and slow axes.
+
+    Args:
+      retardance_rad: Γ, in radians. π is a half-wave plate.
+      fast_axis_rad: the fast axis's angle from x, in radians.
+    """
     half = 0.5j * jnp.asarray(retardance_rad)
     return _turned(jnp.exp(-half), jnp.exp(half), fast_axis_rad)
 
 
 def polarizer(axis_rad: ArrayLike = 0.0, leakage: ArrayLike = 0.0) -> Complex[Array, "... 2 2"]:
-    """Passes the power along its axis, and the share `leakage` (one over the extinction ratio) across it."""
+    """The Jones matrix of a linear polariser: diag(1, √leakage) along and across its transmission axis.
+
+    Args:
+      axis_rad: the transmission axis's angle from x, in radians.
+      leakage: the power transmission across the axis, which is one over the extinction ratio.
+    """
     return _turned(1.0, jnp.sqrt(leakage), axis_rad)
 
 
 def stokes(field: Inexact[ArrayLike, "*batch 2"]) -> Float[Array, "*batch 4"]:
+    """The Stokes vector of a Jones vector: (|E_x|² + |E_y|², |E_x|² − |E_y|², 2 Re E_x*E_y, 2 Im E_x*E_y)."""
     return einsum("...a,iab,...b->...i", jnp.conj(field), _STOKES_FORMS, field).real
 
 
 def mueller(jones: Complex[Array, "*batch 2 2"]) -> Float[Array, "*batch 4 4"]:
-    """The same element acting on Stokes vectors, which can also describe partly polarised light."""
+    """The Mueller matrix of a Jones matrix J: M_ij = ½ tr(σ_i J σ_j J†), with the Pauli matrices in Stokes order.
+
+    It acts on Stokes vectors, which can also describe partly polarised light.
+    """
     return einsum("iab,...bc,jcd,...ad->...ij", _STOKES_FORMS, jones, _STOKES_FORMS, jones.conj()).real / 2
 
 
 def malus(control: ArrayLike, leakage: ArrayLike = 0.0) -> Array:
-    """The share of polarised light that a crossed polariser passes after a rotation by π·control/2."""
+    """Malus's law for a liquid-crystal cell between crossed polarisers: (1 − leakage) · sin²(π · control/2) + leakage.
+
+    Args:
+      control: the rotation of the polarisation in units of π/2, so 0 is dark and 1 is open.
+      leakage: the transmission at no rotation, which is one over the extinction ratio.
+
+    Returns:
+      The fraction of the polarised power that passes.
+
+    Example:
+      >>> [round(float(malus(control, leakage=0.01)), 3) for control in (0.0, 0.5, 1.0)]
+      [0.01, 0.505, 1.0]
+    """
     return jnp.sin(jnp.pi / 2 * control) ** 2 * (1 - leakage) + leakage
 
 
@@ -74,7 +102,13 @@ def cell_retardance(
 
 
 def twisted_nematic(retardance_rad: ArrayLike, twist_rad: float = np.pi / 2) -> Complex[Array, "... 2 2"]:
-    """A uniformly twisted layer whose slow axis starts along x. Thick layers act as a rotator."""
+    """The Jones matrix of a uniformly twisted nematic layer whose slow axis starts along x.
+
+    Args:
+      retardance_rad: 2π · Δn · thickness/λ, in radians. Far above the twist (the Mauguin limit), the polarisation
+        follows the twist.
+      twist_rad: the angle through which the slow axis turns, in radians.
+    """
     half = jnp.asarray(retardance_rad) / 2
     turn = jnp.hypot(twist_rad, half)
     cos, sinc = jnp.cos(turn), jnp.sinc(turn / jnp.pi)
@@ -89,9 +123,17 @@ def control_from_voltage(
     threshold_v: float = 1.0,
     scale_v: float = 1.0,
 ) -> Array:
-    """The control for which `malus` passes as much as a 90° twisted cell at this voltage does.
+    """The control for which `malus` transmits as much as a 90° twisted nematic cell does at a drive voltage.
 
-    The default thickness is the first Gooch–Tarry maximum, so the control falls from 1 to 0 as the voltage rises.
+    Args:
+      voltage: in volts, of either sign.
+      thickness_um: of the liquid crystal, in micrometres. The default is the first Gooch–Tarry maximum.
+      wavelength_um: in micrometres.
+      threshold_v: the Fréedericksz threshold, in volts, below which the molecules do not tilt.
+      scale_v: the voltage scale of the tilt above threshold, V_0 in `director_tilt`.
+
+    Returns:
+      A control in [0, 1]. With the defaults it falls from 1 to 0 as the voltage rises.
     """
     retardance = cell_retardance(director_tilt(voltage, threshold_v, scale_v), thickness_um, wavelength_um)
     cell = twisted_nematic(retardance)

@@ -88,6 +88,7 @@ def plan_propagation(
 def plan_dense(
     origin_um: np.ndarray, target_um: np.ndarray, wave: Wave, *, max_entries: int = TABLE_ENTRIES
 ) -> TablePropagator | ChunkedPropagator:
+    """The direct sum for any positions: from a stored table if it fits in `max_entries`, or else in chunks."""
     if len(origin_um) * len(target_um) <= max_entries:
         return TablePropagator(jnp.asarray(wave.table(origin_um, target_um)))
     return ChunkedPropagator(wave.split(origin_um), wave.split(target_um), *wave.in_wavelengths())

@@ -20,7 +20,15 @@ TRIALS_AT_ONCE = 1024
 
 
 def grid_current(lit: ArrayLike, contrast: ArrayLike) -> Float[Array, "..."]:
-    """The current through grids of shape (..., rows, columns), by eliminating their nodes a row at a time."""
+    """The current through photoconductive grids at one volt, by Kirchhoff's laws, eliminating nodes a row at a time.
+
+    Args:
+      lit: booleans of shape (..., rows, columns).
+      contrast: the resistance of a dark cell over that of a lit one.
+
+    Returns:
+      The current of each grid, in units of one volt over a lit cell's resistance.
+    """
     resistance = jnp.where(jnp.asarray(lit), 1.0, jnp.asarray(contrast, float))
     return jnp.vectorize(_current, signature="(r,c)->()")(resistance)
 
@@ -42,7 +50,13 @@ def _current(resistance: Array) -> Array:
 
 
 def threshold_between(firing: ArrayLike, silent: ArrayLike, contrast: ArrayLike) -> Array:
-    """The geometric mean of the currents of a pattern that should just fire and one that should just not."""
+    """A current threshold for `analog_neuron`: the geometric mean of the `grid_current` of two test patterns.
+
+    Args:
+      firing: booleans of shape (rows, columns), for a pattern that should just fire.
+      silent: the same for a pattern that should just not.
+      contrast: the resistance of a dark cell over that of a lit one.
+    """
     return jnp.sqrt(grid_current(firing, contrast) * grid_current(silent, contrast))
 
 
@@ -54,7 +68,16 @@ def standard_patterns(rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
 
 @jax.jit
 def analog_neuron(cells: Stream, contrast: ArrayLike, threshold: ArrayLike) -> Stream:
-    """From a stream for each cell, of shape (..., rows, columns, words), the stream that each grid fires."""
+    """Run analog percolation neurons on bit streams. A grid fires whenever its `grid_current` exceeds a threshold.
+
+    Args:
+      cells: a stream for each cell, in which a one is lit. Its words have the shape (..., rows, columns, words).
+      contrast: the resistance of a dark cell over that of a lit one.
+      threshold: in the units of `grid_current`, such as `threshold_between` gives.
+
+    Returns:
+      The output stream of each grid, with words of shape (..., words).
+    """
     trials = jnp.moveaxis(unpack(cells), -1, -3)
     flat = trials.reshape(-1, *trials.shape[-2:])
     current = jax.lax.map(partial(grid_current, contrast=contrast), flat, batch_size=TRIALS_AT_ONCE)
@@ -62,7 +85,15 @@ def analog_neuron(cells: Stream, contrast: ArrayLike, threshold: ArrayLike) -> S
 
 
 def fit_sigmoid(p: ArrayLike, firing: ArrayLike) -> tuple[float, float]:
-    """The least-squares a and b of `1/(1 + exp(a·p + b))`, on the host."""
+    """Fit the sigmoid 1/(1 + exp(a·p + b)) to a firing curve by least squares, on the host.
+
+    Args:
+      p: the probabilities that a cell is lit, of shape (points,).
+      firing: the firing probability at each.
+
+    Returns:
+      (a, b). A rising curve has a < 0, and is halfway at p = −b/a.
+    """
     x, y = np.asarray(p, float), np.asarray(firing, float)
     if x.shape != y.shape or x.size < 2 or not np.isfinite([x, y]).all() or not np.ptp(x):
         raise ValueError("a sigmoid fit needs two or more distinct points, all finite")

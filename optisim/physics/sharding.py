@@ -1,4 +1,4 @@
-"""Saying which axis of a computation to split between devices. Outside optisim's mesh, these do nothing."""
+"""Sharding: which axis of a computation to split between compute devices. Outside optisim's mesh it does nothing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,12 +12,13 @@ AXIS = "optisim"
 
 
 def device_count() -> int:
-    """The devices that the function being traced may split its work between."""
+    """The number of compute devices that the function being traced may split its work between."""
     mesh = jax.sharding.get_abstract_mesh()
     return mesh.shape[AXIS] if AXIS in mesh.auto_axes else 1
 
 
 def along(axis: int | None, dimensions: int) -> PartitionSpec:
+    """The `PartitionSpec` that splits an array along `axis`, or with None replicates it."""
     return PartitionSpec() if axis is None else PartitionSpec(*[None] * (axis % dimensions), AXIS)
 
 
@@ -38,7 +39,7 @@ def filled(array: Any, axis: int | None, parts: int) -> Any:
 def in_parts(function: Callable, arguments: tuple, axes: tuple, out_axis: int) -> Any:
     """Run `function` on each device's part of the arguments, and join the results along `out_axis`.
 
-    `axes` has an axis, or None, for each array of `arguments`. The results include those of the filling.
+    `axes` has an axis, or None, for each array of `arguments`. The results include those of the padding.
     """
     if (parts := device_count()) == 1:
         return function(*arguments)

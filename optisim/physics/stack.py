@@ -21,6 +21,8 @@ INCOMING, OUTGOING = Wave(1.0), Wave(1.0, obliquity=1)
 
 @pytree
 class Stack:
+    """The geometry of a stack of metasurfaces: everything but its phases. `plan_stack` makes one."""
+
     outgoing: Complex[Array, "detectors apertures"]
     gap: Propagator | None
     to_sources: Propagator
@@ -39,6 +41,18 @@ def plan_stack(
     layer_spacing_um: float = 0.0,
     aperture_area_um2: float = 1.0,
 ) -> Stack:
+    """Precompute the propagation through a stack of metasurfaces, on the host in float64.
+
+    Args:
+      source_um, aperture_um, detector_um: (x, y, z) positions in micrometres, each of shape (points, 3), as for a
+        single layer. Each further layer moves the detectors back by one spacing.
+      wavelength_um: in micrometres.
+      layer_spacing_um: the gap between layers, in micrometres. 0 allows only one layer.
+      aperture_area_um2: the area A of one aperture, in square micrometres. Each gap multiplies the field by A/(iλ).
+
+    Returns:
+      The geometry for `stack_field` and `moved`.
+    """
     source, aperture, detector = as_points(source_um, aperture_um, detector_um)
     incoming, outgoing = Wave(wavelength_um), Wave(wavelength_um, obliquity=1)
     behind = aperture + np.array([0, 0, layer_spacing_um])
@@ -55,7 +69,14 @@ def plan_stack(
 def moved(
     stack: Stack, aperture_um: Float[Array, "apertures 2"] | None, detector_um: Float[Array, "detectors 2"] | None
 ) -> Stack:
-    """The stack with its points moved sideways. Moved apertures leave the grid, and so take the dense sum."""
+    """The stack with its apertures or detectors displaced sideways, differentiably.
+
+    Args:
+      stack: from `plan_stack`.
+      aperture_um: each aperture's (x, y) displacement in micrometres, the same in every layer, or None. Displaced
+        apertures leave the grid, and so need the slower direct sum.
+      detector_um: the same for each detector.
+    """
     source, aperture, behind, detector = stack.points
     gain = 1 / stack.wavelength_um
 
@@ -77,7 +98,16 @@ def moved(
 def stack_field(
     stack: Stack, phase_rad: Inexact[ArrayLike, "surfaces layers apertures"]
 ) -> Complex[Array, "surfaces sources detectors"]:
-    """The field at each detector from a unit source, summed backwards through the layers."""
+    """The complex field at each detector from each unit source, behind a stack of metasurfaces.
+
+    Args:
+      stack: from `plan_stack` or `moved`.
+      phase_rad: each aperture's phase in radians, with the layers in the order that light meets them. A positive
+        imaginary part is absorption.
+
+    Returns:
+      F in µm⁻², as `diffraction.transfer_field` gives it for one layer. The transfer matrix is |F|².
+    """
     require_shape("phase_rad", phase_rad, ..., stack.outgoing.shape[-1])
     transmission = jax.lax.complex(*transmission_parts(phase_rad, "incoherent"))
     surfaces, layers, apertures = transmission.shape

@@ -26,7 +26,10 @@ class Wave:
         return Wave(self.wavelength_um, 2 * self.obliquity, 2 * self.falloff, has_phase=False)
 
     def in_wavelengths(self) -> tuple["Wave", Array]:
-        """The same wave for any wavelength, and the factor that `between` then lacks. Plans with it can be stacked."""
+        """The wave with lengths in wavelengths, and the factor that restores its amplitude in micrometres.
+
+        The wavelength is then an array and not a static field, so plans for several wavelengths can be stacked.
+        """
         return replace(self, wavelength_um=1.0), jnp.asarray(self.wavelength_um**-self.falloff, float)
 
     def at(self, dx_um: np.ndarray, dy_um: np.ndarray, dz_um: np.ndarray | float) -> np.ndarray:
@@ -54,7 +57,7 @@ class Wave:
     def between(
         self, origin: Float[Array, "origins 2 3"], target: Float[Array, "targets 2 3"]
     ) -> Complex[Array, "origins targets"]:
-        """`table` on the device, from `split` positions. Each distance is carried in two floats."""
+        """`table` on the compute device, from `split` positions. Each distance is carried in two floats."""
         offsets = []
         for axis in range(3):
             offset, error = _exact_sum(target[:, 0, axis], -origin[:, 0, axis, None])

@@ -16,6 +16,7 @@ LEASE_SECONDS = 20.0
 
 
 def is_vacant(folder: Path) -> bool:
+    """Whether a folder is missing, or holds only hidden files."""
     return not folder.exists() or (folder.is_dir() and all(path.name[0] == "." for path in folder.iterdir()))
 
 
@@ -25,7 +26,7 @@ def latest_folder(system: str) -> Path:
 
 
 def new_folder(system: str) -> Path:
-    """The next of them. Making the folder takes the number, so no two processes get the same."""
+    """Create the next numbered run folder. `mkdir` is atomic, so no two processes get the same."""
     while True:
         with suppress(FileExistsError):
             (folder := _numbered(system, _highest(system) + 1)).mkdir(parents=True)

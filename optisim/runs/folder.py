@@ -14,25 +14,28 @@ import numpy as np
 import tomli_w
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from optisim.data import Dataset, DataSpec
+from optisim.data import Dataset, DataSpec, Split
+from optisim.data.sources import IN_MEMORY
 from optisim.errors import OptisimError, reading
+from optisim.output.files import arrays_bytes, read_arrays, read_json, write_arrays, write_json, write_text
+from optisim.output.ledger import Ledger
 from optisim.runs.claim import claimed
-from optisim.runs.files import read_arrays, read_json, write_arrays, write_json, write_text
-from optisim.runs.ledger import Ledger
 from optisim.settings import read_toml
 
 FORMAT_VERSION = 2
-SEEN = "training_images.npz"
-# The files that every run has. `metrics.json` is the first to go and the last to come.
+SEEN, TEST_DATA = "training_images.npz", "test_data.npz"
+# The files that every run has. `metrics.json` marks it as finished, so it is deleted first and written last.
 CORE = ("metrics.json", "params.npz", "history.json", SEEN, "config.toml", "run.json")
 SUBFOLDERS = ("checkpoint", "captures")
-# A replacement trains in the first. It has the second name once the old run is gone, while its files move up.
+# An overwriting run trains in REPLACEMENT, which is renamed ARRIVING while its files move into the old run's place.
 REPLACEMENT, ARRIVING = ".replacement", ".arriving"
 # The files of a run that has no ledger, beside its pictures.
 UNLISTED = re.compile(
     r"checkpoint/(train|functional|fine-tune|true-gradient|positions|signed|non-negative|banks|\d+-kernels"
     r"|(first|last)-readout)\.npz|captures/.+-\d{6}_\d+\.npz"
 )
+# Format 1 kept a light field's and a percolation network's parameters one level down.
+FORMAT_1_PARAMS = re.compile(r"^(?:network|params|(statistics))/")
 TOLERANCE_HEADER = b"imperfection,value,mean_accuracy,low_accuracy,high_accuracy,accuracy_without"
 
 
@@ -70,13 +73,18 @@ class RunFolder:
     def claimed(self, *, made: bool = False) -> AbstractContextManager[None]:
         return claimed(self.path, lambda: self.exists, "a run folder", made=made)
 
-    def create(self, config: Mapping[str, Any], data: Dataset) -> None:
+    def create(self, config: Mapping[str, Any], data: Dataset, **more: Any) -> None:
+        """Start a run. `more` goes into its manifest."""
         spec = dataclasses.asdict(data.spec)
         del spec["format_1"]
         about = {"data_sha256": data.fingerprint, "test_sha256": data.test.fingerprint(), "figures": []}
-        write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **spec, **about, "settings": config})
+        write_json(
+            self.path / "run.json", {"format_version": FORMAT_VERSION, **spec, **about, "settings": config, **more}
+        )
         write_arrays(self.path / SEEN, {"hashes": data.seen})
         self.ledger.path.touch()
+        if config["data"] == IN_MEMORY:
+            self.ledger.write(self.path / TEST_DATA, arrays_bytes(data.test._asdict()))
         self.write_config(config)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
@@ -98,9 +106,17 @@ class RunFolder:
         with reading(self.path / "run.json"):
             shape, names = tuple(manifest["image_shape"]), tuple(manifest["class_names"])
             if manifest["format_version"] == 1:
-                return DataSpec(shape, names, {"": manifest["full_scale"]}, format_1=True)
-            read_as = {name: manifest[name] for name in ("full_scales", "scale_is_set", "background")}
-            return DataSpec(shape, names, class_counts=tuple(manifest["class_counts"]), **read_as)
+                maps: dict[str, Any] = {} if names else {"targets": "depths", "target_shape": shape[:2]}
+                return DataSpec(shape, names, {"": manifest["full_scale"]}, format_1=True, **maps)
+            stored: dict[str, Any] = {
+                field.name: manifest[field.name] for field in dataclasses.fields(DataSpec) if field.name != "format_1"
+            }
+            return DataSpec(**stored | {name: tuple(v) for name, v in stored.items() if isinstance(v, list)})  # type: ignore[arg-type]
+
+    def test_data(self) -> Split:
+        """The test split of a run whose data was only in memory."""
+        with reading(self.path / TEST_DATA):
+            return Split(**read_arrays(self.path / TEST_DATA))
 
     def seen(self) -> np.ndarray | None:
         """The hashes of the images that training saw. Format 1 did not keep them."""
@@ -135,10 +151,15 @@ class RunFolder:
             raise OptisimError(f"{path} does not hold this run's parameters: the names or shapes differ")
         if not all(array.dtype.kind in "biuf" and np.isfinite(array).all() for array in arrays.values()):
             raise OptisimError(f"{path} holds parameters that are not finite numbers")
+        if self.manifest()["format_version"] == 1:
+            arrays = {
+                FORMAT_1_PARAMS.sub(lambda match: "batch_stats/" * bool(match[1]), name): a
+                for name, a in arrays.items()
+            }
         return unflatten_dict(arrays, sep="/")
 
     def list_own_files(self) -> None:
-        """Give a ledger to a run that has none, as one of format 1 has not."""
+        """Create the ledger of optisim's own files for a format 1 run, which has none."""
         if not self.exists or self.ledger.path.exists():
             return
         below = (path for name in SUBFOLDERS for path in (self.path / name).glob("*.npz"))

@@ -1,0 +1,90 @@
+"""Command-line flags that several commands share, and those that are made from settings."""
+
+import argparse
+import dataclasses
+from collections.abc import Collection
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from optisim.errors import OptisimError, unknown
+from optisim.learning.config import Config
+from optisim.tasks import TASKS
+
+# Marks the parsed arguments that are settings of a system.
+SETTING = "setting:"
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, with the nearest flag."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise OptisimError(f"{message} (see {self.prog} --help)")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        namespace, extra = super().parse_known_args(args, namespace)
+        for flag in (word.partition("=")[0] for word in extra if word.startswith("--")):
+            raise unknown("option", flag, self._option_string_actions)
+        return namespace, extra
+
+
+def add_settings(group: Any, config_type: type[Config], names: Collection[str], *, with_values: bool) -> None:
+    """Add a flag for each of these settings."""
+    quick = config_type.preset()
+    for field in (field for field in dataclasses.fields(config_type) if field.name in names):
+        kind: Any = field.type
+        options: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+        if kind is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(kind) is Literal:
+            options = {"type": type(get_args(kind)[0]), "metavar": "|".join(map(str, get_args(kind)))}
+        elif get_origin(kind) is tuple:
+            options = {"type": get_args(kind)[0], "nargs": "*", "metavar": "N"}
+        value = getattr(quick, field.name)
+        shown_value = (" ".join(map(str, value)) if isinstance(value, tuple) else str(value)) or "none"
+        help = (field.metadata["help"] + f" [{shown_value}]" * with_values).replace("%", "%%")
+        flag, key = "--" + field.name.replace("_", "-"), SETTING + field.name
+        group.add_argument(flag, dest=key, default=argparse.SUPPRESS, help=help, **options)
+
+
+def settings_given(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings that were typed, by name."""
+    flags = {name.removeprefix(SETTING): value for name, value in vars(args).items() if name.startswith(SETTING)}
+    return flags | dict(getattr(args, "set", ()))
+
+
+def add_devices(parser: argparse.ArgumentParser, *, processes: bool = False) -> None:
+    """Add `--devices`, and the flags that join several processes."""
+    group = parser.add_argument_group("devices")
+    group.add_argument("--devices", type=int, metavar="N", help="compute on N devices; a CPU is divided into N [1]")
+    if processes:
+        help = "join a Slurm or MPI job's other processes; those on one machine divide its GPUs"
+        group.add_argument("--distributed", action="store_true", help=help)
+        group.add_argument("--coordinator", metavar="HOST:PORT", help="or join them at process 0's address")
+        group.add_argument("--processes", type=int, metavar="N", help="how many processes there are")
+        group.add_argument("--process-id", type=int, metavar="N", help="which this one is, from 0")
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """Add `--model` and `--task`."""
+    group = parser.add_argument_group("your own model")
+    group.add_argument("--model", metavar="MODULE:FACTORY", help="a class or function that makes the Flax model")
+    group.add_argument("--task", metavar="|".join([*TASKS, "MODULE:FACTORY"]), help="what it is trained for [classify]")
+
+
+def parse_sizes(text: str) -> tuple[str, list[float]]:
+    """`NAME=1,2,3`."""
+    name, _, sizes = text.partition("=")
+    try:
+        return name.replace("-", "_"), [int(v) if v.is_integer() else v for v in map(float, sizes.split(","))]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE or NAME=VALUE,VALUE, not '{text}'") from None
+
+
+def parse_size(text: str) -> tuple[str, float]:
+    """`NAME=1`."""
+    name, (size, *more) = parse_sizes(text)
+    if more:
+        raise argparse.ArgumentTypeError(f"write one NAME=VALUE, with a decimal point, not '{text}'")
+    return name, size

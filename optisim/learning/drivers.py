@@ -1,0 +1,97 @@
+"""Connecting hardware to the optics that it stands in for."""
+
+import importlib
+import sys
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jaxtyping import PyTree
+
+from optisim.errors import OptisimError, unknown
+from optisim.hardware import Hardware
+from optisim.hardware.protocol import SIMULATED, Shapes, check_driver
+from optisim.hardware.surrogate import Surrogate
+from optisim.learning.any_optics import FaultyCopy, FittedPhysics
+from optisim.learning.network import Network
+
+# A driver, "simulated" or "module:factory"; a dict of those by the optics' labels; or that as "LABEL=...,LABEL=...".
+Drivers = Hardware | str | Mapping[str, Hardware | str]
+
+
+def load_factory(name: str, kind: str) -> Any:
+    """Call `module:factory`, importing the module from the working directory or the Python path."""
+    module, _, factory = name.partition(":")
+    if not module or not factory:
+        raise OptisimError(
+            f"the {kind} must be module:factory{f' or {SIMULATED}' * (kind == 'hardware')}, not '{name}'"
+        )
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.insert(0, here)
+    try:
+        with redirect_stdout(sys.stderr):
+            return getattr(importlib.import_module(module), factory)()
+    except Exception as error:
+        raise OptisimError(f"cannot load the {kind} {name}: {type(error).__name__}: {error}") from error
+
+
+def hardware_name(hardware: Drivers) -> str:
+    """How a run's settings record it."""
+    if isinstance(hardware, Mapping):
+        return ",".join(f"{label}={hardware_name(driver)}" for label, driver in hardware.items())
+    return hardware if isinstance(hardware, str) else f"{type(hardware).__module__}:{type(hardware).__qualname__}"
+
+
+def needs_import(name: str) -> bool:
+    """Whether a hardware name refers to any user's driver."""
+    return any(entry.rpartition("=")[2] not in ("", SIMULATED) for entry in name.split(","))
+
+
+def connected(network: Network, hardware: Drivers, params: PyTree) -> Network:
+    """The network with drivers for some of its optics. `params` give a simulated rig what it must share with them."""
+    if isinstance(hardware, str) and "=" in hardware:
+        hardware = {label: driver for label, _, driver in (entry.partition("=") for entry in hardware.split(","))}
+    able = [label for label, optics in network.optics.items() if optics.takes_hardware]
+    if not able:
+        raise OptisimError(f"{type(network.model).__name__} has no optics that hardware can stand in for")
+    if not isinstance(hardware, Mapping) and len(able) > 1:
+        raise OptisimError(f"say which optics the hardware stands in for, as a dict or LABEL=...: {', '.join(able)}")
+    drivers = {}
+    for label, driver in (hardware if isinstance(hardware, Mapping) else {able[0]: hardware}).items():
+        by_class = [known for known in able if type(network.optics[known]).__name__ == label]
+        if (label := by_class[0] if len(by_class) == 1 else label) not in able:
+            raise unknown("optics for hardware", label, able)
+        if isinstance(driver, str):
+            driver = _simulated_rig(network, label, params) if driver == SIMULATED else load_factory(driver, "hardware")
+        check_driver(driver, Shapes.of(network.optics[label]), label)
+        for name in network.ask(label, "imperfections"):
+            if name not in network.overrides and _is_on(network, label, name):
+                raise OptisimError(f"{name} is an imperfection of the simulator, and has no effect on hardware")
+        drivers[label] = driver
+    return network.with_drivers(drivers)
+
+
+def _is_on(network: Network, label: str, name: str) -> bool:
+    default = getattr(type(network.settings_of(label)), name, None)
+    return network.ask(label, "size", name) not in (network.ask(label, "imperfections")[name].off, default)
+
+
+def _own_physics(network: Network, label: str, params: PyTree) -> tuple[Any, PyTree, Shapes]:
+    def light(tables: PyTree, inputs: Any, controls: Any) -> Any:
+        return network.apply_optics(label, *tables, "light", inputs, controls)
+
+    return light, (network.own(label, params), network.tables[label]), Shapes.of(network.optics[label])
+
+
+def _simulated_rig(network: Network, label: str, params: PyTree) -> Hardware:
+    faults = network.config.option("rig_seed"), network.config.option("severity", 1.0)
+    own = partial(network.ask, label, "simulated_rig", network.own(label, params))
+    return own(*faults) or FaultyCopy(*_own_physics(network, label, params), *faults)
+
+
+def surrogate_for(network: Network, label: str, params: PyTree) -> Surrogate:
+    """The optics' own surrogate, or else its physics with fitted corrections."""
+    own = network.ask(label, "surrogate", network.own(label, params))
+    return own or FittedPhysics(*_own_physics(network, label, params))

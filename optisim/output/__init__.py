@@ -1,0 +1,1 @@
+"""What goes to disk and to the screen: files, the ledger of them, plots and tables."""

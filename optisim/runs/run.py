@@ -1,0 +1,235 @@
+"""A trained device, and what can be done with it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jaxtyping import PyTree
+from PIL import Image
+
+from optisim.console import say
+from optisim.data import Dataset, Split
+from optisim.data.dataset import Provenance
+from optisim.data.sources import IN_MEMORY, Source, load_inputs, load_test_split
+from optisim.errors import OptisimError, ShapeError, reading, unknown
+from optisim.learning.config import Config
+from optisim.learning.drivers import Drivers
+from optisim.learning.model import hooks_of
+from optisim.learning.network import Metrics, Network
+from optisim.output.files import arrays_bytes, check_target, csv_bytes, read_json, write_bytes
+from optisim.runs import building
+from optisim.runs.building import Given
+from optisim.runs.folder import CORE, RunFolder
+from optisim.tasks import Task
+
+MAX_LEVELS = 2**24
+Images = Iterable[str | Path] | np.ndarray
+
+
+@dataclass(frozen=True)
+class Run:
+    """A trained model with its folder, as `fit`, `train` and `load_run` give it.
+
+    Attributes:
+      params: the trained arrays: Flax's "params", with its other collections beside them under their names.
+      metrics: what `metrics.json` holds.
+      config: the settings that it was trained with.
+    """
+
+    path: Path
+    network: Network
+    params: PyTree
+    metrics: Metrics
+    config: Config
+
+    @property
+    def variables(self) -> PyTree:
+        """`params` as the model's own `apply` takes them."""
+        trained, others = self.network.split(self.params)
+        return {"params": trained, **others}
+
+    @property
+    def main_metric(self) -> str:
+        """The name of the task's first metric, such as "accuracy" or "rmse"."""
+        return self.metrics.get("main_metric") or (
+            "balanced_accuracy" if "test_balanced_accuracy" in self.metrics else "accuracy"
+        )
+
+    @property
+    def pictures(self) -> list[str]:
+        """The names of the pictures that training drew. Links are left out, since they could lead anywhere."""
+        paths = (self.path / Path(str(name)).name for name in RunFolder(self.path).manifest().get("figures", []))
+        return [path.stem for path in paths if path.suffix == ".png" and path.is_file() and not path.is_symlink()]
+
+    def picture(self, name: str) -> Image.Image:
+        """One of `pictures`, which a notebook shows."""
+        if name not in self.pictures:
+            raise unknown("picture", name, self.pictures)
+        path = self.path / f"{name}.png"
+        with reading(path), Image.open(path, formats=["PNG"]) as image:
+            return image.copy()
+
+    def test_split(self, data: Source = None, *, invert: bool | None = None) -> Split:
+        """The test examples of the run's own data or of `data`, less any that training saw."""
+        folder = RunFolder(self.path)
+        if isinstance(data, Dataset) or (data is None and self.config.data == IN_MEMORY):
+            return data.test if data else folder.test_data()
+        trained_on = Provenance(self.config.data, folder.manifest()["data_sha256"], folder.seen())
+        return load_test_split(self.config.data if data is None else data, self.network.spec, trained_on, invert)
+
+    def is_own(self, test: Split, data: Source) -> bool:
+        """Whether `test`, which came from `data`, holds just the examples that `metrics` reports on."""
+        own = RunFolder(self.path).manifest().get("test_sha256")
+        return test.fingerprint() == own if own else data is None
+
+    def evaluate(self, data: Source = None, *, invert: bool | None = None, **imperfections: Any) -> Metrics:
+        """`metrics`, with the test figures measured again.
+
+        Args:
+          data: other data than the run's own. Figures that only training can measure are then None.
+          invert: take the images' negatives.
+          **imperfections: settings such as `phase_levels=8`, for this test alone.
+        """
+        network = self.network
+        if imperfections:
+            (network := network.changed(overrides={**network.overrides, **imperfections})).check_overrides()
+        test = self.test_split(data, invert=invert)
+        own = self.is_own(test, data)
+        if not own and data is None and not invert:
+            say(f"the test images in {self.config.data} are no longer those that {self.path} was tested on")
+        measured = metrics_of_test(network, self.params, test, network.outputs(self.params, test.inputs))
+        if own and not imperfections:
+            return self.metrics | {name: measured[name] for name in measured.keys() & self.metrics.keys()}
+        once = hooks_of(network).measured_once
+        stale = [name for name in self.metrics if name in once or name.startswith(("test_", "surrogate_"))]
+        return self.metrics | dict.fromkeys(stale) | {"test_size": test.size} | measured
+
+    def scores(self, images: Images, *, invert: bool | None = None) -> np.ndarray:
+        """The model's outputs for files or an array of inputs: class scores, or a regression's in the targets' units.
+
+        Images are resized and made grey as the model needs, and a file of several pages gives a row for each. `invert`
+        takes their negatives. Without a choice, images that look like negatives of the training images are refused.
+        """
+        return self._outputs(load_inputs(images, self.network.spec, invert))
+
+    def _outputs(self, stacks: list[np.ndarray]) -> np.ndarray:
+        inputs = np.concatenate(stacks)
+        if inputs.min() < 0:
+            building.check_light(self.network, self.params, inputs[[np.argmin(inputs) // inputs[0].size]])
+        return self.network.outputs(self.params, inputs)
+
+    def predict(self, images: Images, *, invert: bool | None = None) -> list[Any]:
+        """The class, or the regression's value, of each input that `scores` has a row for."""
+        return [found for in_file in self.predict_each(images, invert=invert) for found in in_file]
+
+    def predict_each(self, images: Images, *, invert: bool | None = None) -> list[list[Any]]:
+        """The same, as a list for each file."""
+        stacks = load_inputs(images, self.network.spec, invert)
+        found = iter(self.network.task.predictions(self._outputs(stacks)))
+        return [[next(found) for _ in stack] for stack in stacks]
+
+    def export(self, to: str | Path, *, levels: int = 0, overwrite: bool = False) -> PyTree:
+        """Write the trained hardware in the format of the suffix, and return the parameters as written.
+
+        `levels` rounds the thicknesses, drives or weights to so many steps. Some formats always have levels.
+        """
+        to, network, hooks = Path(to), self.network, hooks_of(self.network)
+        self.refuse_own_file(to)
+        if levels and not 2 <= levels <= MAX_LEVELS:
+            raise OptisimError(f"levels must be 2 or more, and at most {MAX_LEVELS:,}, not {levels}")
+        suffix = check_target(to, [".npz", *[".csv"] * bool(network.optics), *hooks.writers(network)], overwrite)
+        writer, spec = hooks.writers(network).get(suffix), network.spec
+        levels = levels or (writer.default_levels if writer else 0)
+        params = hooks.in_levels(network, self.params, levels) if levels else self.params
+        if writer:
+            content = writer.encode(hooks.arrays(network, params), levels)
+        elif suffix == ".csv":
+            content = csv_bytes(hooks.table(network, params))
+        else:
+            about = {"class_names": np.array(network.task.class_names, str), "image_shape": np.array(spec.image_shape)}
+            if getattr(network.task, "standardise", False):
+                about |= {"target_mean": np.array(spec.target_mean), "target_spread": np.array(spec.target_spread)}
+            content = arrays_bytes(hooks.arrays(network, params) | about)
+        write_bytes(to, content, overwrite=overwrite)
+        return params
+
+    def refuse_own_file(self, path: Path) -> None:
+        """Even with --overwrite, an output must not replace a part of the run."""
+        path, home = path.resolve(), self.path.resolve()
+        if path == home / "params.npz":
+            raise OptisimError(f"{path} is the run's own parameter file: choose another name")
+        if path == Path(self.config.data).resolve():
+            raise OptisimError(f"{path} is the run's data: choose another name")
+        if path.is_relative_to(home) and (path in [home / name for name in CORE] or RunFolder(home).ledger.owns(path)):
+            raise OptisimError(f"{path} is a part of the run: choose another name")
+
+    def accuracy_of(self, params: PyTree, data: Source = None) -> float:
+        """The test accuracy that other parameters, such as those that `export` returns, give on this device.
+
+        For a task with no accuracy, it is the main metric.
+        """
+        test = self.test_split(data)
+        measured = self.network.measure(self.network.outputs(params, test.inputs), test.targets)
+        return measured.get("accuracy", next(iter(measured.values())))
+
+
+def metrics_of_test(network: Network, params: PyTree, test: Split, outputs: np.ndarray) -> Metrics:
+    """What `metrics.json` says of these outputs, with the main metric first."""
+    found = network.measure(outputs, test.targets) | network.task.details(outputs, test.targets)
+    if network.drivers:
+        found["captures"] = test.size * sum(label in network.drivers for label in network.order)
+    return {f"test_{name}": value for name, value in found.items()} | hooks_of(network).measurements(
+        network, params, test
+    )
+
+
+def stored_config(folder: RunFolder) -> Config:
+    """The settings that a run was started with."""
+    settings = folder.config()
+    return Config.of_system(settings.pop("system", None)).as_recorded(settings)
+
+
+def load_run(
+    path: str | Path,
+    *,
+    model: nn.Module | str | None = None,
+    task: Task | str | None = None,
+    hardware: Drivers | None = None,
+) -> Run:
+    """Open a finished run. Nothing in the folder is executed or imported, so what is the user's own is given again.
+
+    Args:
+      model: the one that `fit` trained. Another is refused.
+      task: if it is not one of optisim's.
+      hardware: to measure on, whether or not the run was trained on it.
+    """
+    folder = RunFolder(Path(path))
+    if not folder.finished and folder.exists and folder.is_being_replaced:
+        with folder.claimed():
+            folder.finish_replacing()
+    return open_run(folder, Given(model, task, hardware))
+
+
+def open_run(folder: RunFolder, given: Given) -> Run:
+    """The finished run in a folder, checked against the user's model if it has one."""
+    spec, manifest = folder.spec(), folder.manifest()
+    if not folder.finished:
+        raise OptisimError(f"{folder.path} has not finished training: continue it with optisim train --resume")
+    config, params, given = stored_config(folder), folder.params(), given.loaded()
+    task = building.task_for(config, given, manifest.get("task"))
+    network = building.network_for(building.with_hardware(config, given.hardware), given, task, spec, params)
+    if given.model is not None:
+        building.check_same_model(network, manifest["model"], params)
+    elif spec.format_1:
+        try:
+            jax.eval_shape(network.draw, params, network.tables, network.blank, jax.random.key(0))
+        except ShapeError as error:  # format 1 kept no second record of the settings, so only such an edit shows
+            raise OptisimError(
+                f"{folder.path / 'config.toml'} was edited: it no longer describes the run's parameters"
+            ) from error
+    network = building.connect(network, given.hardware, params)
+    return Run(folder.path, network, params, read_json(folder.path / "metrics.json"), config)

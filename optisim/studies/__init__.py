@@ -1,0 +1,1 @@
+"""What is done with runs: tolerances, sweeps, reports, and reproducing the papers."""

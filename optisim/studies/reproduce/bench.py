@@ -1,0 +1,151 @@
+"""What the papers leave open: designs that survive fabrication, broad spectra, few photons and faulty hardware."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from optisim.learning.config import Config
+from optisim.learning.model import hooks_of
+from optisim.output.figures import curves
+from optisim.runs.building import Given, network_for
+from optisim.runs.run import Run
+from optisim.studies.reproduce.study import Study, accuracy, outcome, percent, trainer_of
+from optisim.studies.tolerances import drawn_metric
+from optisim.systems.metasurface import MetasurfaceConfig
+
+DATA = ("mnist",)
+PARTS = ("fabrication", "wavelength", "broadband", "photons", "modulator", "rings", "grids")
+DRAWS = 8
+FAULTY = {"modulator": ("metasurface", 1.5), "rings": ("microring", 2.0), "grids": ("percolation", 3.0)}
+
+
+def reproduce(study: Study) -> None:
+    """Measure robustness to fabrication errors, bandwidth, shot noise and faulty hardware."""
+    for name, part in (
+        ("fabrication", _fabrication),
+        ("wavelength", _wavelength),
+        ("broadband", _broadband),
+        ("photons", _photons),
+    ):
+        if study.wants(name, "mnist"):
+            part(study)
+    for name, (system, severity) in FAULTY.items():
+        if study.wants(name, "mnist"):
+            _faulty_hardware(study, name, system, severity)
+
+
+def _surface(study: Study, name: str, preset: str = "paper", /, **changes: Any) -> Run:
+    return study.train(name, MetasurfaceConfig.preset(preset, **changes), "mnist")
+
+
+def _under(run: Run, draws: int = 1, /, **changes: Any) -> float:
+    """The run's mean test accuracy with other settings."""
+    measured = drawn_metric(run.network.changed(overrides=changes), run.params, run.test_split())
+    return float(measured(jax.random.split(jax.random.key(0), draws)).mean())
+
+
+def _fabrication(study: Study) -> None:
+    errors = {"phase_levels": 8, "thickness_error_rad": 0.2}
+    ideal, robust = (
+        _surface(study, "paper-differential", "paper-differential"),
+        _surface(study, "for-errors", "paper-differential", **errors),
+    )
+    study.report("two surfaces, ideal", "mnist", percent(ideal.metrics["test_accuracy"]))
+    study.report("the same with 8 levels and 0.2 rad of error", "mnist", percent(_under(ideal, DRAWS, **errors)))
+    study.report(
+        "trained for those errors, under them",
+        "mnist",
+        percent(_under(robust, DRAWS)),
+        target="within 1 point of ideal",
+    )
+
+
+def _wavelength(study: Study) -> None:
+    """As in the paper, the phases are held fixed, not the thicknesses."""
+    lines = {}
+    for name, changes, paper in (
+        ("784", {"apertures": 784, "detector_distance_um": 300.0}, 0.06),
+        ("12,544", {}, 0.016),
+    ):
+        run = _surface(study, "paper-784" if changes else "paper", **changes)
+        config, test = run.config, run.test_split()
+        errors, found = np.linspace(-1.5 * paper, 1.5 * paper, 19), []
+        for error in errors:
+            fixed = config.replace(wavelength_um=config.option("wavelength_um") * (1 + error))
+            found.append(accuracy(network_for(fixed, Given(), run.network.task, run.network.spec), run.params, test))
+        fine = np.linspace(errors[0], errors[-1], 2001)
+        width = np.ptp(fine[np.interp(fine, errors, found) >= max(found) / 2])
+        bound = "over " if min(found[0], found[-1]) >= max(found) / 2 else ""
+        study.report(
+            f"width in wavelength at half the accuracy, {name} apertures",
+            "mnist",
+            f"{bound}{width:.1%}",
+            paper=f"{paper:.1%}",
+        )
+        lines[f"{name} apertures"] = 100 * errors, found
+    study.draw("wavelength", curves(lines, xlabel="change of wavelength at fixed phases (%)", ylabel="test accuracy"))
+
+
+def _broadband(study: Study) -> None:
+    band = {"bandwidth": 0.1, "wavelengths": 51}  # tested on more wavelengths than it was trained on
+    wide = _surface(study, "for-band", bandwidth=0.1, epochs=12, batch_size=1000, learning_rate=0.4, logit_scale=80.0)
+    study.report("one-wavelength design under a 10% band", "mnist", percent(_under(_surface(study, "paper"), **band)))
+    study.report("trained for that band, under it", "mnist", percent(_under(wide, **band)), target="≥ 90%")
+
+
+def _photons(study: Study) -> None:
+    runs = {
+        "trained without noise": _surface(study, "paper"),
+        "trained for 10,000": _surface(study, "for-photons", photons=1e4, logit_scale=20.0),
+    }
+    counts, lines = 10.0 ** np.arange(2, 9), {}
+    for name, run in runs.items():
+        sweep = drawn_metric(run.network, run.params, test := run.test_split())
+        keys = jax.random.split(jax.random.key(0), DRAWS)
+        lines[name] = (
+            counts,
+            [float(sweep(keys, photons=count).mean()) for count in counts],
+        )
+        target = "≥ 90%" if run.config.option("photons") else ""
+        energy_pj = run.network.light_budget(run.params, test.inputs, 1e4)["light_energy_pj"]
+        study.report(
+            f"10,000 photons, {name}",
+            "mnist",
+            f"{percent(lines[name][1][2])}; {energy_pj:.3g} pJ emitted",
+            target=target,
+        )
+    study.draw("photons", curves(lines, xscale="log", xlabel="photons detected for each image", ylabel="test accuracy"))
+
+
+def _faulty_hardware(study: Study, name: str, system: str, severity: float) -> None:
+    config_type = Config.of_system(system)
+    ideal = study.train(f"{name}-ideal", config_type.preset("bench"), "mnist")
+    run = study.train(
+        f"{name}-functional", config_type.preset("bench", hardware="simulated", severity=severity), "mnist"
+    )
+    trainer, config = trainer_of(run), run.config
+    # The ceiling for functional learning: as many steps, through the simulated rig's hidden optics.
+    images = config.option("control_steps") * min(config.batch_size, trainer.data.train.size)
+    ceiling = trainer.solve(
+        hooks_of(run.network).start(trainer),
+        stand_ins=trainer.true_optics,
+        changes={"epochs": max(1, round(config.epochs * images / trainer.data.train.size))},
+        validate=lambda params: {},
+        stage="true-gradient",
+    )
+    deployed, true = (accuracy(run.network, params, trainer.data.test) for params in (ideal.params, ceiling))
+    where = f"simulated {name} of severity {severity:g}"
+    study.report(
+        f"{where}: the ideal design",
+        "mnist",
+        f"{percent(deployed)}, from {percent(ideal.metrics['test_accuracy'])}",
+        target="loses ≥ 10 points",
+    )
+    study.report(
+        f"{where}: functional learning",
+        "mnist",
+        f"{outcome(run)}, {run.metrics['captures']:,} captures",
+        target="within 1.5 points of the next row",
+    )
+    study.report(f"{where}: its true gradient", "mnist", percent(true))

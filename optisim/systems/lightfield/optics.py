@@ -1,0 +1,183 @@
+"""An array of liquid-crystal neurons as `Optics`: from a display to a camera."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from matplotlib.figure import Figure
+
+from optisim.devices import processes
+from optisim.hardware.protocol import Shapes
+from optisim.hardware.surrogate import Surrogate
+from optisim.layers.conditions import Call
+from optisim.layers.lightfield import each_colour, starting_controls
+from optisim.layers.optics import PHOTONS, Imperfection, Optics, Writer
+from optisim.physics import lightfield
+from optisim.physics.numerics import is_on, matmul, rounded, salted, stuck
+from optisim.physics.sharding import split
+from optisim.systems.lightfield.panel_image import png_bytes
+from optisim.systems.lightfield.pictures import neuron_array
+from optisim.systems.lightfield.rig import LightFieldRig
+from optisim.systems.lightfield.settings import LightFieldSettings
+from optisim.systems.lightfield.surrogates.fnn import FnnSurrogate
+from optisim.systems.lightfield.surrogates.loose import LooseSurrogate
+from optisim.systems.lightfield.surrogates.panels import PanelSurrogate
+
+
+class LightFieldOptics(Optics):
+    """Panels or loose neurons between two planes of one size. With 3 `colours`, every shape has a last axis for them.
+
+    Attributes:
+      neuron_um: each neuron's (x, y, z).
+      dead: whether each is stuck clear.
+    """
+
+    settings: LightFieldSettings
+    colours: int
+    neuron_um: np.ndarray
+    dead: np.ndarray
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (self.settings.image_side,) * 2 + (self.colours,) * (self.colours > 1)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.input_shape
+
+    @property
+    def control_shape(self) -> tuple[int, ...]:
+        panels = self.settings.panels
+        return (panels, *self.input_shape) if panels else (len(self.neuron_um), *self.input_shape[2:])
+
+    @property
+    def images_at_once(self) -> int:
+        return 2000
+
+    def training_bytes(self, batch_size: int) -> float:
+        """Peak memory: a few arrays over all rays for each layer and channel, and a loose array's ray crossings."""
+        config = self.settings
+        for_each_ray = 50 + 24 * self.colours * config.layers / processes() + 200 * bool(config.hardware)
+        crossings = 0 if config.panels else len(self.neuron_um) * config.image_side**2
+        return float(config.image_side) ** 4 * for_each_ray + 50 * crossings
+
+    def plan(self) -> lightfield.NeuronArray:
+        config = self.current
+        options: dict[str, Any] = {"leakage": config.leakage, "shared_polarizers": config.shared_polarizers}
+        if config.panels:
+            return lightfield.plan_panels(config.bench, config.panels, **options)
+        return lightfield.plan_loose(config.bench, self.neuron_um, **options)
+
+    def start_controls(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+        start = starting_controls(key, shape, self.settings.start_spread, self.settings.start_open)
+        return self.constrain({"controls": start})["controls"]
+
+    def constrain(self, params: PyTree) -> PyTree:
+        dead = self.dead.reshape(self.control_shape if self.colours == 1 else (*self.control_shape[:-1], 1))
+        return params | {"controls": jnp.where(dead, 1, jnp.clip(params["controls"], 0, 1))}
+
+    def imperfections(self) -> dict[str, Imperfection]:
+        shifts = Imperfection([self.settings.bench.pitch_um * cells for cells in (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1)])
+        return {
+            **({"misalignment_um": shifts} if self.settings.panels else {}),
+            "stuck_fraction": super().imperfections()["stuck_fraction"],
+            "drive_bits": Imperfection((8, 6, 5, 4, 3, 2, 1), random=False),
+            "photons": PHOTONS,
+        }
+
+    def transfer(self, controls: Array) -> Array:
+        """The transfer matrix of one colour channel."""
+        return lightfield.transfer_matrix(self.tables, controls)
+
+    def _imperfect_transfer(self, controls: Array) -> Array:
+        array, config, (placing, sticking, _) = self.tables, self.settings, jax.random.split(self.key, 3)
+        if config.panels and is_on(shift_um := self.size("misalignment_um")):
+            angle = jax.random.uniform(placing, (config.panels,), maxval=2 * jnp.pi)
+            array = lightfield.shifted_panels(
+                array, config.bench, shift_um * jnp.stack([jnp.cos(angle), jnp.sin(angle)], 1)
+            )
+        if is_on(bits := self.size("drive_bits")):
+            controls = rounded(controls, 1 / (2.0**bits - 1))
+        return lightfield.transfer_matrix(array, stuck(sticking, controls, self.size("stuck_fraction"), 0, 1))
+
+    def _through(self, transfer: Callable[[Array], Array], inputs: Array, controls: Array) -> Array:
+        def shine(colour: int, images: Array, controls: Array) -> Array:
+            # Sharded by source, as the matrix is, so that no compute device holds the whole matrix.
+            return matmul(split(images.reshape(len(images), -1), 1), transfer(controls)).reshape(images.shape)
+
+        return each_colour(shine, self.colours, inputs, controls)
+
+    def light(self, inputs: Array, controls: Array) -> Array:
+        return self._through(self.transfer, inputs, controls)
+
+    def simulate(self, inputs: Array, controls: Array) -> Array:
+        return self._through(self._imperfect_transfer, inputs, controls)
+
+    def weighted_sums(self, inputs: Array, controls: Array, weights: Float[Array, "*frame sums"]) -> Array | None:
+        """`frames @ weights` without forming the frames, or None if they are needed. The last sum is their mean."""
+        conditions = self.conditions
+        if (
+            conditions.keep_frames
+            or conditions.finding_for_batch
+            or conditions.stand_ins
+            or is_on(self.size("photons"))
+        ):
+            return None
+
+        def shine(colour: int, images: Array, controls: Array, weights: Array) -> Array:
+            folded = matmul(self._imperfect_transfer(controls), weights.reshape(len(weights), -1).T)
+            return matmul(images.reshape(len(images), -1), folded)
+
+        sums = each_colour(shine, self.colours, inputs, controls, jnp.moveaxis(weights, -1, 0))
+        sums = sums if self.colours == 1 else sums.sum(axis=-1)
+        conditions.calls.append(Call(self, inputs, controls, None, sums[:, -1].mean()))
+        return sums
+
+    @property
+    def exposure_key(self) -> PRNGKeyArray:
+        key, batch = jax.random.split(self.key, 3)[2], self.conditions.model_inputs
+        key = key if batch is None else salted(key, batch)
+        for _ in self.conditions.calls:
+            key = jax.random.split(key)[0]
+        return jax.random.split(key)[1]
+
+    def throughput(self, inputs: Array, controls: Array) -> tuple[int, Array]:
+        passed = self.light(inputs, controls).sum() / jnp.maximum(inputs.sum(), 1e-30)
+        return 1, self.settings.bench.absolute_gain() * passed
+
+    def simulated_rig(self, params: PyTree, seed: int, severity: float) -> LightFieldRig:
+        loose_um = None if self.settings.panels else self.neuron_um
+        return LightFieldRig(self.settings.bench, Shapes.of(self), loose_um, seed=seed, severity=severity)
+
+    def surrogate(self, params: PyTree) -> Surrogate:
+        config = self.settings
+        if config.surrogate == "fnn":
+            return FnnSurrogate(config.image_side, self.colours, config.panels, config.cnn_depth, config.cnn_width)
+        if config.panels:
+            return PanelSurrogate(config.bench, self.colours, config.panels)
+        return LooseSurrogate(config.bench, self.colours, self.neuron_um)
+
+    def arrays(self, params: PyTree) -> dict[str, np.ndarray]:
+        """`controls` gets a first axis for the layers that pass through this one device."""
+        controls, bench = np.reshape(params["controls"], (-1, *self.control_shape)), vars(self.settings.bench)
+        return {"controls": controls, "neuron_um": self.neuron_um, **{name: np.asarray(bench[name]) for name in bench}}
+
+    def table(self, params: PyTree) -> dict[str, Any]:
+        controls = np.reshape(params["controls"], (-1, len(self.neuron_um), self.colours))
+        layer, neuron, colour = np.indices(controls.shape).reshape(3, -1)
+        x_um, y_um, z_um = self.neuron_um[neuron].T
+        return {"layer": layer, "x_um": x_um, "y_um": y_um, "z_um": z_um, "colour": colour, "control": controls.ravel()}
+
+    def writers(self) -> dict[str, Writer]:
+        bits = self.current.drive_bits
+        return {".png": Writer(png_bytes, 2**bits if 0 < bits < 8 else 256)} if self.settings.panels else {}
+
+    def pictures(self, params: PyTree) -> dict[str, Figure]:
+        return {"array": neuron_array(self.neuron_um, self.arrays(params)["controls"][0], self.settings.bench)}
+
+    def components(self, params: PyTree) -> dict[str, int]:
+        return {"cell": math.prod(self.control_shape), "camera pixel": math.prod(self.output_shape)}

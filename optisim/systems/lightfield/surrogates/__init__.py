@@ -1,0 +1,1 @@
+"""Surrogates of a light-field rig: shaped by the physics, or the paper's network."""

@@ -1,0 +1,191 @@
+"""A CNN that is trained digitally, pruned, fine-tuned through ring banks and tested on them."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+from jaxtyping import Array, Float, PyTree
+from matplotlib.figure import Figure
+
+from optisim.console import say
+from optisim.data import Dataset, Split
+from optisim.errors import OptisimError
+from optisim.layers.convolution import pooled
+from optisim.layers.ring_chip import RingChip
+from optisim.learning.loop import MAX_EPOCHS, Problem
+from optisim.learning.model import Inventory, Model, count_values
+from optisim.learning.network import Metrics, Network
+from optisim.learning.trainer import Trained, Trainer
+from optisim.systems.microring.convnet import ConvNet
+from optisim.systems.microring.optics import CalibratedBanks, HeaterBanks, heater_table
+from optisim.systems.microring.pruning import kernel_counts, prune, taylor_importance
+from optisim.systems.microring.settings import MicroringSettings
+from optisim.systems.power import device_counts
+
+IMPORTANCE_IMAGES = 2000
+WEIGHT_DECAY = 0.03
+
+
+class RingCNN(Model):
+    """Convolutions on rings, and a digital dense layer. It has as many kernels as the parameters that it is given.
+
+    Attributes:
+      convolutions: "digital"; "calibrated" banks; or "heaters", for hardware. Those train `banks`, their controls and
+        gains, in place of the kernel.
+    """
+
+    settings: MicroringSettings
+    classes: int
+    convolutions: Literal["digital", "calibrated", "heaters"]
+
+    @nn.compact
+    def __call__(self, images: Float[Array, "batch height width 1"]) -> Float[Array, "batch classes"]:
+        config, on_heaters = self.settings, self.convolutions == "heaters"
+        kernels = (config.keep_kernels or config.kernels[0],) if on_heaters else config.kernels
+        kernels = kernels if self.is_initializing() else kernel_counts(self.variables["params"])
+        network = ConvNet(kernels, self.classes, config.kernel_size, fused=True)
+        nn.share_scope(self, network)
+        products, shape = [], images.shape[1:]
+        for i, count in enumerate(kernels * (self.convolutions != "digital")):
+            kernel_shape = (config.kernel_size, config.kernel_size, shape[2], count)
+            if on_heaters:
+                optics: Any = HeaterBanks(config.part(RingChip), shape[:2], kernel_shape, name="heaters")
+            else:
+                optics = CalibratedBanks(config, shape, kernel_shape, True, f"Conv_{i}", name=f"banks_{i}")
+            product = self._behind_heaters if on_heaters else CalibratedBanks.__call__
+            products.append(lambda x, kernel, *_, optics=optics, product=product, **__: product(optics, x, kernel))
+            shape = optics.output_shape
+        with jax.default_matmul_precision("highest"):
+            return network(images, products=products)
+
+    def _behind_heaters(self, optics: HeaterBanks, images: Array, kernel: Array) -> Array:
+        banks: Any = self.get_variable("params", "banks") or optics.controls_for(kernel)
+        return pooled((optics(images[..., 0], banks["controls"]) - 0.5) * (2 * kernel[..., 0].size) * banks["gain"])
+
+    def digital(self, network: Network) -> Network:
+        return network.changed(model=self.clone(convolutions="digital"), drivers={})
+
+    def stage_problem(self, trainer: Trainer, network: Network, params: PyTree, stage: str, **changes: Any) -> Problem:
+        optimiser = optax.adamw(changes.get("learning_rate", self.settings.learning_rate), weight_decay=WEIGHT_DECAY)
+        if self.settings.freeze_controls:
+            kernels = jax.tree.map(lambda array: array.ndim == 4, params)
+            optimiser = optax.chain(optimiser, optax.masked(optax.set_to_zero(), kernels))
+        shift_pixels = 0 if network.optics else None
+        return trainer.problem(
+            params, network=network, stage=stage, changes=changes, optimiser=optimiser, shift_pixels=shift_pixels
+        )
+
+    def first_problem(self, trainer: Trainer) -> Problem:
+        digital = self.digital(trainer.network)
+        return self.stage_problem(trainer, digital, digital.initial_params(), f"{sum(self.settings.kernels)}-kernels")
+
+    def problem_on_banks(self, trainer: Trainer, params: PyTree) -> Problem:
+        changes = {"epochs": self.settings.bank_epochs, "learning_rate": self.settings.learning_rate / 10}
+        return self.stage_problem(trainer, trainer.network, params, "banks", **changes)
+
+    def pruning_stages(self, trainer: Trainer) -> Iterator[tuple[PyTree, PyTree]]:
+        """The digital network at each size, before and after its fine-tuning."""
+        config, count, train, digital = (
+            self.settings,
+            sum(self.settings.kernels),
+            trainer.data.train,
+            self.digital(trainer.network),
+        )
+        params = self.first_problem(trainer).solve(trainer.checkpoints)
+        yield params, params
+        while config.keep_kernels and count > config.keep_kernels:
+            removed = min(config.prune_step, count - config.keep_kernels)
+            count -= removed
+            sample = train.take(np.random.default_rng([config.seed, count]).permutation(train.size)[:IMPORTANCE_IMAGES])
+            pruned = prune(params, taylor_importance(params, sample), removed)
+            changes: dict[str, Any] = {"epochs": config.fine_tune_epochs, "seed": (config.seed + count) % 2**31}
+            if count == config.keep_kernels:
+                # The last few kernels must change a lot to do the work of all, and they are cheap to train.
+                changes |= {"epochs": min(6 * config.epochs, MAX_EPOCHS), "learning_rate": 3 * config.learning_rate}
+            params = self.stage_problem(trainer, digital, pruned, f"{count}-kernels", **changes).solve(
+                trainer.checkpoints
+            )
+            yield pruned, params
+
+    def start(self, trainer: Trainer) -> PyTree:
+        """The pruned digital network, from which the banks start."""
+        *_, (_, params) = self.pruning_stages(trainer)
+        heaters: Any = trainer.network.optics.get("heaters")
+        return params | ({"banks": heaters.controls_for(params["Conv_0"]["kernel"])} if heaters else {})
+
+    def optimiser(self, network: Network, learning_rate: float) -> optax.GradientTransformation:
+        return optax.adam(learning_rate / 5)  # for hardware; the other stages have their own
+
+    def constrain(self, network: Network, params: PyTree) -> PyTree:
+        return params | ({"banks": network.ask("heaters", "constrain", params["banks"])} if "banks" in params else {})
+
+    def stages(self, trainer: Trainer) -> Trained:
+        if trainer.cameras:
+            return super().stages(trainer)
+        params = self.start(trainer)
+        return Trained(
+            self.problem_on_banks(trainer, params).solve(trainer.checkpoints) if self.settings.bank_epochs else params
+        )
+
+    def _layers(self, network: Network, params: PyTree, method: str) -> dict[str, Any]:
+        """The result of calling `method` on each convolution's optics, by layer name."""
+        if "heaters" in network.optics:
+            banks = params.get("banks") or network.ask("heaters", "controls_for", params["Conv_0"]["kernel"])
+            return {"Conv_0": network.ask("heaters", method, banks)}
+        return {f"Conv_{i}": network.ask(label, method, params[f"Conv_{i}"]) for i, label in enumerate(network.optics)}
+
+    def power(self, network: Network, params: PyTree) -> Metrics:
+        kernels = [params[f"Conv_{i}"]["kernel"] for i in range(len(self.settings.kernels))]
+        counts = device_counts(self.settings, [(kernel[..., 0].size, kernel.shape[-1]) for kernel in kernels])
+        return {
+            "kernels": sum(kernel_counts(params)),
+            **self.settings.power_metrics(counts, math.prod(network.spec.image_shape)),
+        }
+
+    def measurements(self, network: Network, params: PyTree, test: Split) -> Metrics:
+        if self.convolutions == "heaters":
+            return self.power(network, params)
+        banks = [
+            network.ask(label, "realise", params[f"Conv_{i}"]["kernel"])[1] for i, label in enumerate(network.optics)
+        ]
+        if unreached := sum(int(layer.unreached) for layer in banks):
+            say(f"warning: {unreached} weights were not reached; the accuracy is for what the rings give")
+        return {
+            "digital_accuracy": self.digital(network).validate(params, test)["accuracy"],
+            "unreached_weights": unreached,
+            "largest_weight_miss": max(float(np.abs(layer.miss).max()) for layer in banks),
+            **self.power(network, params),
+            **super().measurements(network, params, test),
+        }
+
+    def inventory(self, network: Network, params: PyTree) -> Inventory:
+        kernels = count_values([layer["kernel"] for name, layer in params.items() if name.startswith("Conv")])
+        controls = params["banks"]["controls"].size if "banks" in params else 0
+        optical, power = controls or kernels * (not self.settings.freeze_controls), self.power(network, params)
+        return Inventory(optical, count_values(params) - kernels - controls, power["devices"], power)
+
+    def pictures(self, network: Network, params: PyTree, data: Dataset) -> dict[str, Figure]:
+        return self._layers(network, params, "pictures")["Conv_0"]
+
+    def in_levels(self, network: Network, params: PyTree, levels: int) -> PyTree:
+        raise OptisimError("--levels does not apply to microring runs")
+
+    def arrays(self, network: Network, params: PyTree) -> dict[str, np.ndarray]:
+        layers = {
+            name: {"bias": params[name]["bias"], **own} for name, own in self._layers(network, params, "arrays").items()
+        }
+        arrays = {
+            f"{name}_{part}": v
+            for name, own in (layers | {"Dense_0": params["Dense_0"]}).items()
+            for part, v in own.items()
+        }
+        return {"channel_um": self.settings.channel_um} | jax.device_get(arrays)
+
+    def table(self, network: Network, params: PyTree) -> dict[str, Any]:
+        return heater_table(
+            self.settings, {name: own["heater_mw"] for name, own in self._layers(network, params, "arrays").items()}
+        )

@@ -1,0 +1,60 @@
+"""The settings of a CNN on ring banks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from optisim.errors import OptisimError
+from optisim.layers.detector import Detector
+from optisim.layers.ring_chip import RingChip
+from optisim.learning.config import HardwareConfig
+from optisim.learning.loop import MAX_EPOCHS
+from optisim.settings import Need, imperfection, setting
+from optisim.systems.power import PowerTable
+
+
+@dataclass(frozen=True, kw_only=True)
+class MicroringSettings(PowerTable, RingChip, Detector, HardwareConfig):
+    """A CNN whose convolutions run on microring weight banks, pruned to save rings."""
+
+    subjects = {"kernels": "network and pruning", "freeze_controls": "training", "temperature_k": "imperfections"}
+    outline = ("kernels", "keep_kernels", "kernel_size", "rings", "radius_um", "coupling", "channel_spacing")
+
+    kernels: tuple[int, ...] = setting((64,), "kernels in each convolution layer before pruning", at_least=1)
+    kernel_size: int = setting(3, "side of a kernel", at_least=1, at_most=31)
+    keep_kernels: int = setting(4, "total kernels left after pruning; 0 prunes none", at_least=0)
+    prune_step: int = setting(10, "kernels removed at a time", at_least=1)
+    fine_tune_epochs: int = setting(
+        2, "epochs after each pruning step; the last step gets 6 × epochs", at_least=1, at_most=MAX_EPOCHS
+    )
+    bank_epochs: int = setting(
+        1, "final epochs of fine-tuning through the ring banks; 0 skips them", at_least=0, at_most=MAX_EPOCHS
+    )
+    freeze_controls: bool = setting(False, "keep the random starting kernels, to see what the electronics alone do")
+    shift_pixels: float = setting(0.0, "augment by moving training images up to this far", at_least=0)
+    temperature_k: float = imperfection(0.0, "standard deviation of the chip's temperature", at_least=0)
+    unseen_scatter_um: float = imperfection(
+        0.0, "standard deviation of resonance errors that calibration misses", at_least=0
+    )
+
+    def needs(self) -> Iterator[Need]:
+        yield from super().needs()
+        calibration = "drift_k drift_um_per_k scatter_um chip_seed tuning_bits temperature_k unseen_scatter_um photons"
+        yield f"bank_epochs freeze_controls {calibration}", not self.hardware, "the simulator is used alone"
+        yield "chip_seed", self.scatter_um, "there is scatter_um"
+        yield "bus_um channel_spacing heater_crosstalk", self.rings > 1 or self.hardware, "a bank has several rings"
+        pruned = sum(self.kernels) - self.keep_kernels if self.keep_kernels else 0
+        yield "prune_step", pruned > 1, "several kernels are pruned"
+        yield "fine_tune_epochs", pruned > self.prune_step, "pruning takes several steps"
+
+    @classmethod
+    def after_training(cls) -> list[str]:
+        return [*super().after_training(), "tuning_bits", "weight_bits", "drift_k", "scatter_um", "chip_seed"]
+
+    def check(self) -> None:
+        super().check()
+        if self.hardware and len(self.kernels) > 1:
+            raise OptisimError("ring hardware runs one convolution layer")
+        if not self.kernels:
+            raise OptisimError("kernels must list at least one layer")
+        if self.keep_kernels and not len(self.kernels) <= self.keep_kernels <= sum(self.kernels):
+            raise OptisimError(f"keep_kernels must be from {len(self.kernels)}, one to a layer, to {sum(self.kernels)}")

@@ -1,0 +1,112 @@
+"""The spectrum of a ring bank that is described in a TOML file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from optisim.errors import OptisimError
+from optisim.memory import require_memory
+from optisim.output import figures
+from optisim.output.files import check_target, write_csv
+from optisim.physics import microring
+from optisim.settings import Settings, read_toml, setting
+
+
+@contextmanager
+def _as_user_error() -> Iterator[None]:
+    """The physics refuses with a plain `ValueError`, which the command would show as a traceback."""
+    try:
+        yield
+    except ValueError as error:
+        raise OptisimError(str(error)) from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class BankFile(Settings):
+    """The keys of a ring bank's TOML file."""
+
+    wavelength_um: tuple[float, ...] = setting((), "where to compute the spectrum", above=0)
+    radius_um: tuple[float, ...] = setting((), "radius of each ring", above=0)
+    coupling_in: tuple[float, ...] = setting((), "power coupling to the through bus", at_least=0, at_most=1)
+    coupling_drop: tuple[float, ...] = setting((), "power coupling to the drop bus", at_least=0, at_most=1)
+    tuning_phase_rad: tuple[float, ...] = setting((), "phase added to each ring's round trip; 0 if left out")
+    through_bus_um: tuple[float, ...] = setting((), "bus length between neighbouring rings", at_least=0)
+    drop_bus_um: tuple[float, ...] = setting((), "bus length between neighbouring rings", at_least=0)
+    channel_um: tuple[float, ...] = setting(
+        (), "optional: the lasers, checked for aliasing and marked on the plot", above=0
+    )
+    center_wavelength_um: float = setting(1.55, "wavelength at which n_eff and n_group are given", above=0)
+    n_eff: float = setting(2.4, "effective index", above=0)
+    n_group: float = setting(4.2, "group index", above=0)
+    ring_loss_db_cm: float = setting(3.0, "propagation loss in the rings", at_least=0)
+    bus_loss_db_cm: float = setting(3.0, "propagation loss in the buses", at_least=0)
+
+    def check(self) -> None:
+        for name in ("wavelength_um", "radius_um"):
+            if not getattr(self, name):
+                raise OptisimError(f"{name} is missing or empty")
+        with _as_user_error():
+            for name in ("wavelength_um", "channel_um", "center_wavelength_um"):
+                microring.check_wavelengths(name, getattr(self, name))
+        rings = len(self.radius_um)
+        lengths = dict.fromkeys(("coupling_in", "coupling_drop"), rings) | dict.fromkeys(
+            ("through_bus_um", "drop_bus_um"), rings - 1
+        )
+        for name, length in (lengths | ({"tuning_phase_rad": rings} if self.tuning_phase_rad else {})).items():
+            if len(getattr(self, name)) != length:
+                raise OptisimError(
+                    f"{name} has {len(getattr(self, name))} values, but the {rings} rings of radius_um need {length}"
+                )
+        if self.channel_um:
+            fsr = microring.free_spectral_range_um(np.mean(self.channel_um), max(self.radius_um), self.n_group)
+            if np.ptp(self.channel_um) >= fsr:
+                raise OptisimError(
+                    f"channel_um spans {np.ptp(self.channel_um):.4g} µm, and aliases across the FSR of {fsr:.4g} µm"
+                )
+
+    def spectrum(self) -> dict[str, np.ndarray]:
+        """Through and drop power for unit input, in float64."""
+        require_memory(200 * len(self.wavelength_um) * len(self.radius_um), "this spectrum", "use fewer wavelengths")
+        lists = (
+            self.wavelength_um,
+            self.radius_um,
+            self.coupling_in,
+            self.coupling_drop,
+            self.through_bus_um,
+            self.drop_bus_um,
+        )
+        with jax.enable_x64(True):
+            with _as_user_error():
+                bank = microring.plan_bank(
+                    *map(np.array, lists),
+                    waveguide=microring.Waveguide(self.center_wavelength_um, self.n_eff, self.n_group),
+                    ring_loss_db_cm=self.ring_loss_db_cm,
+                    bus_loss_db_cm=self.bus_loss_db_cm,
+                )
+            tuning = np.array(self.tuning_phase_rad or np.zeros(len(self.radius_um)))
+            through, drop = np.abs(jax.jit(microring.bank_fields)(bank, tuning)) ** 2
+        return {"wavelength_um": np.array(self.wavelength_um), "through": through, "drop": drop}
+
+
+def read_bank(path: str | Path) -> BankFile:
+    """Read and check a ring bank's TOML file."""
+    return BankFile.from_dict(read_toml(path))
+
+
+def write_spectrum(bank_file: str | Path, to: str | Path, *, overwrite: bool = False) -> None:
+    """Write a bank's through and drop spectra to a .csv table or a .png plot."""
+    bank, to = read_bank(bank_file), Path(to)
+    suffix, columns = check_target(to, [".csv", ".png"], overwrite), bank.spectrum()
+    if suffix == ".csv":
+        write_csv(to, columns)
+        return
+    order = np.argsort(columns["wavelength_um"])
+    ports = {name: (columns["wavelength_um"][order], columns[name][order]) for name in ("through", "drop")}
+    figure = figures.curves(ports, xlabel="wavelength (µm)", ylabel="power")
+    for channel in bank.channel_um:
+        figure.axes[0].axvline(channel, color="grey", linewidth=0.5)
+    figures.save(figure, to)

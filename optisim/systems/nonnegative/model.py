@@ -1,0 +1,172 @@
+"""Train a signed network, convert it, and go on training it without signs."""
+
+from collections import Counter
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from optisim.data import Split
+from optisim.layers.nonnegative import NonNegativeNetwork, signed_bias, two_rail_layer, warn_clipped
+from optisim.layers.ring_chip import RingChip
+from optisim.learning.batches import in_batches
+from optisim.learning.loop import Problem
+from optisim.learning.model import Inventory, Model, count_values
+from optisim.learning.multiplicative import clipped_sgd, multiplicative
+from optisim.learning.network import Metrics, Network
+from optisim.learning.nonnegative import LayerReport, apply_at_full_precision, convert, measure
+from optisim.learning.trainer import Trained, Trainer
+from optisim.systems.nonnegative.optics import CALIBRATION_IMAGES, TwoRailNetwork
+from optisim.systems.nonnegative.settings import NonNegativeSettings
+from optisim.systems.power import device_counts
+
+
+class NonNegativeModel(Model):
+    """A network whose every layer is on two rails."""
+
+    settings: NonNegativeSettings
+    image_shape: tuple[int, ...]
+    classes: int
+    measured_once = ("signed_accuracy", "converted_accuracy", "conversion_agreement")
+
+    def setup(self) -> None:
+        self.rails = TwoRailNetwork(self.settings, self.image_shape, self.classes)
+        nn.share_scope(self, self.rails)
+
+    def __call__(self, images: Array) -> Array:
+        return self.rails(images)
+
+    @property
+    def optics(self) -> TwoRailNetwork:
+        return TwoRailNetwork(self.settings, self.image_shape, self.classes, parent=None)
+
+    def constrain(self, network: Network, params: PyTree) -> PyTree:
+        return params  # the optimisers keep the signs
+
+    def start(self, trainer: Trainer) -> PyTree:
+        """The untrained network, converted."""
+        initial = trainer.network.changed(model=self.optics.signed).initial_params()
+        _, layers, report = convert(self.optics.signed, {"params": initial}, trainer.sample[:CALIBRATION_IMAGES])
+        return {"layers": layers, **_full_scales(report)}
+
+    def first_problem(self, trainer: Trainer) -> Problem | None:
+        if self.settings.from_scratch:
+            return None
+        signed = trainer.network.changed(model=self.optics.signed)
+        return trainer.problem(signed.initial_params(), network=signed, stage="signed")
+
+    def stages(self, trainer: Trainer) -> Trained:
+        config, signed, test, sample = (
+            self.settings,
+            self.optics.signed,
+            trainer.data.test,
+            trainer.sample[:CALIBRATION_IMAGES],
+        )
+        problem, metrics = self.first_problem(trainer), {}
+        params = (
+            problem.solve(trainer.checkpoints) if problem else trainer.network.changed(model=signed).initial_params()
+        )
+        rails, layers, converted = convert(signed, {"params": params}, sample)
+        if problem:
+            before = in_batches(
+                partial(jax.jit(partial(apply_at_full_precision, signed)), {"params": params}), test.inputs
+            )
+            after = in_batches(partial(jax.jit(rails.apply), layers), test.inputs)
+            pairs = (before, test.targets), (after, test.targets), (after, before.argmax(axis=1))
+            accuracies = (float(trainer.network.task.batch_accuracy(*pair)) for pair in pairs)
+            metrics = dict(zip(self.measured_once, accuracies, strict=True))
+        if epochs := config.epochs if config.from_scratch else config.fine_tune_epochs:
+            start = {"layers": layers, **_full_scales(converted)}
+            layers = self.problem_without_signs(trainer, start, epochs).solve(trainer.checkpoints)["layers"]
+        report = measure(rails, layers, sample)[1]
+        described = {
+            name: own._replace(calibrated=converted[name].calibrated)._asdict() for name, own in report.items()
+        }
+        ranges = {"layers": described, "largest_range_bits": max(layer.range_bits for layer in report.values())}
+        return Trained({"layers": layers, **_full_scales(report)}, metrics | ranges)
+
+    def problem_without_signs(self, trainer: Trainer, params: PyTree, epochs: int) -> Problem:
+        """Training of the converted layers.
+
+        In the paper's update, a step in W⁻ also moves the response by α times its sum, which swamps the signal. With
+        `rebalance` the trained bias is the signed one, as two non-negative parts, and b′ and c follow from it.
+        """
+        config, layers, network = self.settings, params["layers"], trainer.network
+
+        def trained_part(layer: PyTree) -> PyTree:
+            rails, bias = {name: layer[name] for name in ("direct", "inverted")}, signed_bias(layer)
+            if not config.rebalance:
+                return rails | {"bias": layer["bias"]}
+            # Neither part starts at zero, where the multiplicative update would hold it.
+            return rails | {"raising": jnp.maximum(bias, 0) + 0.05, "lowering": jnp.maximum(-bias, 0) + 0.05}
+
+        def whole(trained: PyTree) -> PyTree:
+            if not config.rebalance:
+                return {name: layers[name] | part for name, part in trained.items()}
+            return {
+                name: two_rail_layer(
+                    part["direct"], part["inverted"], part["raising"] - part["lowering"], layers[name]["ceiling"]
+                )
+                for name, part in trained.items()
+            }
+
+        optimiser = (
+            multiplicative(config.outer_rate, config.inner_rate)
+            if config.update == "multiplicative"
+            else clipped_sgd(config.outer_rate)
+        )
+
+        exact = network.changed(overrides={"optics": "ideal"}) if config.optics.endswith("rings") else network
+        return trainer.problem(
+            {name: trained_part(layer) for name, layer in layers.items()},
+            build=lambda trained: params | {"layers": whole(trained)},
+            changes={"epochs": epochs},
+            optimiser=optimiser,
+            validate=partial(exact.validate, split=trainer.data.validation),
+            stage="non-negative",
+        )
+
+    def power(self, network: Network, params: PyTree) -> Metrics:
+        """Two rails double the weights and modulators. An attenuator is given a tuned ring's power."""
+        optics = network.settings_of(network.order[0]).optics
+        sizes = [(layer["direct"][..., 0].size, layer["direct"].shape[-1]) for layer in params["layers"].values()]
+        rails = 1 if optics == "balanced-rings" else 2
+        counts = Counter(device_counts(RingChip(), [(rails * inputs, neurons) for inputs, neurons in sizes]))
+        if optics in ("ideal", "attenuators"):
+            # In free space one detector gathers all of a neuron's light.
+            counts["ring"] = sum(2 * inputs * neurons for inputs, neurons in sizes)
+            counts["detector"] = counts["amplifier"] = counts["adc"]
+        return self.settings.power_metrics(counts, self.optics.positions)
+
+    def measurements(self, network: Network, params: PyTree, test: Split) -> Metrics:
+        clipped: Counter[str] = Counter()
+        if self.settings.activation == "relu":  # only an unbounded activation can overrun its α
+            count = jax.jit(NonNegativeNetwork(self.optics.signed).apply_and_count)
+            for start in range(0, test.size, CALIBRATION_IMAGES):
+                clipped.update(
+                    jax.tree.map(int, count(params["layers"], test.inputs[start : start + CALIBRATION_IMAGES])[1])
+                )
+            warn_clipped(clipped)
+        return {
+            "clipped_inputs": clipped.total(),
+            **self.power(network, params),
+            **super().measurements(network, params, test),
+        }
+
+    def inventory(self, network: Network, params: PyTree) -> Inventory:
+        trained = [layer[name] for layer in params["layers"].values() for name in ("direct", "inverted", "bias")]
+        power, names = (
+            self.power(network, params),
+            {} if self.settings.optics.endswith("rings") else {"ring": "attenuator"},
+        )
+        return Inventory(count_values(trained), 0, {names.get(k, k): n for k, n in power["devices"].items()}, power)
+
+
+def _full_scales(report: dict[str, LayerReport]) -> PyTree:
+    scales = "full_scale", "signed_full_scale"
+    return {
+        scale: {name: np.float32(max(0, getattr(layer, scale))) for name, layer in report.items()} for scale in scales
+    }

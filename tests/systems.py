@@ -1,0 +1,12 @@
+"""Ways into the five systems that several tests share."""
+
+from optisim.learning.config import SYSTEMS
+from optisim.learning.model import trainer_for
+from optisim.runs.building import build
+
+FIVE = {name: SYSTEMS[name] for name in ("metasurface", "lightfield", "microring", "nonnegative", "percolation")}
+
+
+def first_problem(config):
+    network, data = build(config)
+    return network.model.first_problem(trainer_for(network, data))
