@@ -314,6 +314,11 @@ def test_a_bad_model_gets_one_line_that_names_the_module(fit, tmp_path, model, m
     assert "\n" not in str(refusal.value) and not (tmp_path / "run").exists()
 
 
+def test_a_splitter_that_is_undefined_with_all_its_controls_dark_is_accepted(fit):
+    run = fit(variant(transfer=lambda self, c: (c / c.sum(axis=0)).T), epochs=1)
+    assert run.metrics["throughput"] == pytest.approx(1, abs=1e-4)
+
+
 def test_a_model_that_does_not_match_the_run_is_named(run, monkeypatch):
     with pytest.raises(OptisimError, match=r"for Dense_0/kernel it has \(4, 10\), and the run has \(16, 10\)"):
         optisim.load_run(run.path, model=Model(count=4))

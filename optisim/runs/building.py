@@ -195,8 +195,10 @@ def check_light(network: Network, params: PyTree, inputs: np.ndarray) -> None:
             continue  # it has detectors of its own, which may be balanced
         physics = jax.jit(partial(network.apply_optics, label), static_argnums=2)
         random = np.random.default_rng(0).random(call.controls.shape, np.float32)
-        for controls in (call.controls, 0 * random, 0 * random + 1, random):
+        for controls, is_end in ((call.controls, False), (0 * random, True), (0 * random + 1, True), (random, False)):
             found = np.asarray(physics(network.own(label, params), network.tables[label], method, *given, controls))
+            # A device that divides its light in proportion to its controls has 0/0 where all are at one end.
+            found = np.nan_to_num(found) if is_end else found
             if not _is_light(found):
                 raise OptisimError(f"{label}: {method} gave {found.min():.3g}, and light cannot be negative or NaN")
 
