@@ -49,6 +49,7 @@ def assert_same_training(ours, reference, atol=2e-3):
     ],
     ids=["by detector", "by surface", "lightfield", "microring", "nonnegative", "percolation"],
 )
+@pytest.mark.slow
 def test_three_devices_train_as_one_does(config, few_digits):
     solved, histories = [], []
     for count in (1, 3):

@@ -284,12 +284,13 @@ def test_optics_keep_the_answers_and_a_floor_only_costs_shift():
 @pytest.mark.parametrize(
     "design",
     [
-        pytest.param({"optics": "attenuators", "detector_noise": 1e-4}, marks=pytest.mark.slow),
+        {"optics": "attenuators", "detector_noise": 1e-4},
         {"architecture": "cnn", "activation": "relu", "hidden": [4], "learning_rate": 0.01},
         {"architecture": "rnn", "hidden": [48], "learning_rate": 0.01, "epochs": 15},
         {"from_scratch": True, "activation": "sigmoid", "outer_rate": 0.1},
     ],
 )
+@pytest.mark.slow
 def test_runs_learn_and_store_nothing_negative(few_digits, tmp_path, design):
     run = optisim.train(NonNegativeConfig.preset(data=few_digits, image_side=14, **design), tmp_path / "run")
     assert run.metrics["test_accuracy"] > 0.6
