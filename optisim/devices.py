@@ -142,17 +142,18 @@ def use_devices(count: int | None = None) -> None:
     chosen = [device for devices in by_process for device in devices[:count]]
     _mesh = Mesh(np.array(chosen), (AXIS,)) if len(chosen) > 1 else None
     if processes() > 1 and jax.default_backend() == "cpu":
-        _stop_caching_programs()
+        _compile_alike()
         # CPU processes connect at their first computation. If they cannot, it is better known before any work.
         spread(lambda ones: split(ones).sum())(np.ones(len(chosen)))
 
 
-def _stop_caching_programs() -> None:
-    """Have every process compile for itself, whatever JAX's persistent cache holds.
+def _compile_alike() -> None:
+    """Have every process compile the very same program: with no source locations, and not from the persistent cache.
 
-    On CPUs, JAX 0.12.1 tags a loaded program's messages differently from a compiled one's, so a process that finds it
-    in the cache and one that does not wait for each other. In that version only process 0 ever finds it.
+    On CPUs, JAX 0.12.1 tags a program's messages by the compiled program as a whole. Two processes wait for each other
+    for ever if they first called a function from different lines, or if only one found it in the cache.
     """
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.config.update("jax_enable_compilation_cache", False)
     compilation_cache.reset_cache()  # JAX reads the setting only once, at its first compilation
 
