@@ -40,6 +40,12 @@ class Surrogate(ABC):
         return jnp.zeros(())
 
 
+def half_random_pixels(rng: np.random.Generator, inputs: np.ndarray) -> np.ndarray:
+    """The inputs, with the first half replaced by images in which a random 30% of the pixels are lit."""
+    half = len(inputs) // 2
+    return np.concatenate([rng.random(inputs[:half].shape) < 0.3, inputs[half:]])
+
+
 def block_dither(rng: np.random.Generator, controls: np.ndarray, size: float) -> np.ndarray:
     """Gaussian dither on (panels, rows, columns), in blocks of 1, 2 or 4 cells that show even when misaligned."""
     block, side = rng.choice([1, 2, 4]), controls.shape[1]

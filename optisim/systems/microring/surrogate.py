@@ -5,7 +5,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from optisim.hardware.camera import Camera, Capture
-from optisim.hardware.surrogate import Surrogate
+from optisim.hardware.surrogate import Surrogate, half_random_pixels
 from optisim.layers.ring_chip import RingChip
 from optisim.physics.microring import bank_weights
 from optisim.physics.numerics import matmul
@@ -23,8 +23,7 @@ class RingSurrogate(Surrogate):
 
     def probes(self, rng: np.random.Generator, inputs: np.ndarray) -> np.ndarray:
         """Replace half the images by random pixels, which unlike real images light the rings independently."""
-        half = len(inputs) // 2
-        return np.concatenate([rng.random(inputs[:half].shape) < 0.3, inputs[half:]])
+        return half_random_pixels(rng, inputs)
 
     def __call__(self, z: PyTree, tables: PyTree, inputs: Array, controls: Array) -> Array:
         chip = self.chip

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from optisim.hardware.camera import Camera, Capture
-from optisim.hardware.surrogate import Surrogate
+from optisim.hardware.surrogate import Surrogate, half_random_pixels
 from optisim.layers.percolation import lit_probability
 from optisim.physics.numerics import salted
 from optisim.physics.percolation import firing_probability
@@ -22,8 +22,7 @@ class PercolationSurrogate(Surrogate):
 
     def probes(self, rng: np.random.Generator, inputs: np.ndarray) -> np.ndarray:
         """Replace half the images by random pixels, which also switch the cells that real images never reach."""
-        half = len(inputs) // 2
-        return np.concatenate([rng.random(inputs[:half].shape) < 0.3, inputs[half:]])
+        return half_random_pixels(rng, inputs)
 
     def __call__(self, z: PyTree, tables: PyTree, inputs: Array, controls: Array) -> Array:
         light = lit_probability(inputs.reshape(len(inputs), -1)[:, tables], controls)
