@@ -37,6 +37,8 @@ class Settings:
 
     # The first setting of each subject that this class declares, with the subject's title in `--help`.
     subjects: ClassVar[Mapping[str, str]] = {}
+    # The settings that runs from before format 3 lack, at the values that describe those runs.
+    before_format_3: ClassVar[Mapping[str, Any]] = {}
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

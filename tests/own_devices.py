@@ -61,3 +61,13 @@ class Rig:
         self.frames += len(inputs)
         light = inputs.reshape(len(inputs), -1) @ (controls**2).T / controls.shape[1]
         return np.clip(self.gain * (light + 0.05 * np.roll(light, 1, axis=1)) + self.black, 0, 1)
+
+
+class TwoSystems(nn.Module):
+    """A metasurface and a light field side by side, as release 0.3.0 trained them."""
+
+    @nn.compact
+    def __call__(self, images):
+        surface = optisim.MetasurfaceConfig(apertures=64, detector_distance_um=80.0).optics((8, 8), 6)(images[..., 0])
+        frames = optisim.LightFieldConfig(image_side=8).optics()(images[..., 0]).reshape(len(images), -1)
+        return nn.Dense(10)(jnp.concatenate([surface / (surface.mean(axis=1, keepdims=True) + 1e-30), frames], axis=1))

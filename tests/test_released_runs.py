@@ -1,4 +1,4 @@
-"""Run folders as release 0.1.0 wrote them (less their pictures) still open, resume and go into a report."""
+"""Run folders as releases 0.1.0 and 0.3.0 wrote them (less their pictures) still open, resume and go into a report."""
 
 import csv
 import shutil
@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from own_devices import TwoSystems
 from PIL import Image
 from saved_data import as_format_1_misread
 from systems import FIVE
@@ -27,6 +28,20 @@ def test_a_released_run_evaluates_as_it_did(system):
     again = run.evaluate()
     assert again.keys() == run.metrics.keys()
     assert again["test_accuracy"] == pytest.approx(run.metrics["test_accuracy"], abs=0.003)
+
+
+@pytest.mark.parametrize("name", ["metasurface", "lightfield", "model"])
+def test_a_run_of_format_2_opens_and_resumes_as_the_points_that_it_was(name, tmp_path):
+    stored, given = RELEASED.with_name("format-2") / name, {"model": TwoSystems()} if name == "model" else {}
+    stopped = shutil.copytree(stored, tmp_path / "run", ignore=shutil.ignore_patterns("me*", "params*"))
+    run = optisim.load_run(stored, **given)
+    if given:
+        resumed = optisim.fit(TwoSystems(), "mnist-sample", out=stopped, resume=True, pictures=False)
+    else:
+        resumed = optisim.train(run.config, stopped, resume=True, pictures=False)
+    expected, images = np.load(stored / "expected.npz")["test"], run.test_split().inputs[:20]
+    np.testing.assert_allclose(run.scores(images), expected, atol=1e-4)
+    assert resumed.metrics["test_accuracy"] == pytest.approx(run.metrics["test_accuracy"], abs=0.003)
 
 
 def test_a_released_checkpoint_resumes(cli, tmp_path):

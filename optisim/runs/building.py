@@ -100,6 +100,16 @@ def network_for(config: Config, given: Given, task: Task, spec: DataSpec, params
     return Network(model.clone(**changes), task, spec, config)
 
 
+def as_stored(network: Network, format_version: int) -> Network:
+    """The network of a stored run. Before format 3, the optics in a user's model had points where they have widths."""
+    if format_version >= 3 or not isinstance(network.config, ModelConfig):
+        return network
+    settings = [network.settings_of(label) for label in network.optics]
+    points = {name: own.before_format_3[name] for own in settings for name in own.before_format_3}
+    points = {name: value for name, value in points.items() if any(name in own.after_training() for own in settings)}
+    return network.changed(overrides={**points, **network.overrides}) if points else network
+
+
 def model_fields(model: nn.Module) -> list[str]:
     """The names of a Flax module's own fields."""
     return [field.name for field in dataclasses.fields(model) if field.name not in ("parent", "name")]

@@ -17,12 +17,13 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from optisim.data import Dataset, DataSpec, Split
 from optisim.data.sources import IN_MEMORY
 from optisim.errors import OptisimError, reading
+from optisim.learning.config import Config
 from optisim.output.files import arrays_bytes, read_arrays, read_json, write_arrays, write_json, write_text
 from optisim.output.ledger import Ledger
 from optisim.runs.claim import claimed
 from optisim.settings import read_toml
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SEEN, TEST_DATA = "training_images.npz", "test_data.npz"
 # The files that every run has. `metrics.json` marks it as finished, so it is deleted first and written last.
 CORE = ("metrics.json", "params.npz", "history.json", SEEN, "config.toml", "run.json")
@@ -126,8 +127,11 @@ class RunFolder:
     def config(self) -> dict[str, Any]:
         """The settings. Only `data` may have been edited, since data is known by its content."""
         path = self.path / "config.toml"
-        settings = read_toml(path)
-        trained = self.manifest().get("settings", settings)
+        settings, manifest = read_toml(path), self.manifest()
+        trained = manifest.get("settings", settings)
+        if manifest["format_version"] < 3:
+            lacking = Config.of_system(trained.get("system")).before_format_3
+            settings, trained = {**lacking, **settings}, {**lacking, **trained}
         for name in (name for name in trained | settings if name != "data" and trained.get(name) != settings.get(name)):
             now, then = (json.dumps(values.get(name), default=str) for values in (settings, trained))
             raise OptisimError(

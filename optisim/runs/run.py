@@ -223,6 +223,7 @@ def open_run(folder: RunFolder, given: Given) -> Run:
     task = building.task_for(config, given, manifest.get("task"))
     network = building.network_for(building.with_hardware(config, given.hardware), given, task, spec, params)
     if given.model is not None:
+        network = building.as_stored(network, manifest["format_version"])
         building.check_same_model(network, manifest["model"], params)
     elif spec.format_1:
         try:

@@ -232,6 +232,7 @@ def start(
         network.check_overrides()
         about = {}
         if given.model is not None and resumed:
+            network = building.as_stored(network, folder.manifest()["format_version"])
             building.check_same_model(network, folder.manifest()["model"])
         elif given.model is not None:
             about = {
