@@ -34,13 +34,14 @@ def add_settings(group: Any, config_type: type[Config], names: Collection[str], 
     quick = config_type.preset()
     for field in (field for field in dataclasses.fields(config_type) if field.name in names):
         kind: Any = field.type
+        is_list = get_origin(kind) is tuple
+        kind = get_args(kind)[0] if is_list else kind
         options: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction}
         elif get_origin(kind) is Literal:
             options = {"type": type(get_args(kind)[0]), "metavar": "|".join(map(str, get_args(kind)))}
-        elif get_origin(kind) is tuple:
-            options = {"type": get_args(kind)[0], "nargs": "*", "metavar": "N"}
+        options |= {"nargs": "*"} if is_list else {}
         value = getattr(quick, field.name)
         shown_value = (" ".join(map(str, value)) if isinstance(value, tuple) else str(value)) or "none"
         help = (field.metadata["help"] + f" [{shown_value}]" * with_values).replace("%", "%%")

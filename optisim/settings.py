@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin
 
+import numpy as np
+
 from optisim.errors import OptisimError, reading, unknown
 from optisim.text import decode_text, one_line
 
@@ -80,6 +82,11 @@ class Settings:
         return {title: [name for name in names if subject_of[name] == title] for title in dict.fromkeys(own)}
 
     @classmethod
+    def migrated(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings of a run from before format 3, as they would be written now."""
+        return {**cls.before_format_3, **settings}
+
+    @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         cls._refuse_unknown(values)
         return cls(**values)
@@ -103,6 +110,8 @@ def _checked(name: str, value: Any, kind: Any, limits: Mapping[str, float]) -> A
     if get_origin(kind) is tuple:
         if isinstance(value, str) or not hasattr(value, "__len__"):
             raise OptisimError(f"{name} must be a list, not {value!r}")
+        if get_args(kind)[0] is float:  # rows of numbers, such as rectangles, are read in turn
+            value = [item for row in value for item in (row if isinstance(row, list | tuple | np.ndarray) else [row])]
         return tuple(_checked(name, item, get_args(kind)[0], limits) for item in value)
     if get_origin(kind) is Literal:
         if value not in get_args(kind):

@@ -14,6 +14,7 @@ from scipy import stats
 import optisim
 from optisim import MetasurfaceConfig
 from optisim.layers.ring_chip import RingChip
+from optisim.learning.light import light_budget
 from optisim.physics import diffraction, lightfield
 from optisim.physics.grids import grid_points
 from optisim.physics.photodetector import detect, photon_energy_pj
@@ -189,7 +190,7 @@ def test_photon_noise_falls_with_the_square_root_of_the_light(system):
     exact, bright, dim = (np.asarray(noisy(jnp.float32(photons))) for photons in (1e15, 1e8, 1e6))
     assert relative_error(exact, run.scores(images)) < 1e-3
     assert np.std(dim - exact) == pytest.approx(10 * np.std(bright - exact), rel=0.1)
-    budget = network.light_budget(run.params, images, 1e6)
+    budget = light_budget(network, run.params, images, 1e6)
     assert 0 < budget["throughput"] < 1
     assert budget["emitted_photons"] == pytest.approx(
         {"microring": 1, "nonnegative": 2}[system] * 1e6 / budget["throughput"]

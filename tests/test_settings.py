@@ -16,6 +16,7 @@ from own_devices import Filters
 from optisim import OptisimError
 from optisim.hardware.camera import Camera
 from optisim.learning.config import SYSTEMS
+from optisim.learning.light import light_needed
 from optisim.learning.loop import Optimisation
 from optisim.learning.model import hooks_of
 from optisim.runs.building import Given
@@ -141,7 +142,7 @@ class Trial:
         )
         metrics = {name: value for name, value in run.metrics.items() if name != "wall_seconds"}
         metrics |= (
-            run.network.light_needed(0.5, 100, 1) if hasattr(config, "photons") and not config.hardware_name else {}
+            light_needed(run.network, 0.5, 100, 1) if hasattr(config, "photons") and not config.hardware_name else {}
         )
         return digest(
             run.params,

@@ -130,6 +130,10 @@ class Optics(PlainMethods):
         """Large constant arrays, which the physics reads as `self.tables`. They are made once, and not compiled in."""
         return None
 
+    def training_plan(self) -> PyTree:
+        """Coarser tables, or ones to draw samples from, for training and validation. None stands for `plan`'s."""
+        return None
+
     def start_controls(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
         """The controls before training."""
         return jax.random.uniform(key, shape, minval=0.2, maxval=0.8)
@@ -198,6 +202,21 @@ class Optics(PlainMethods):
     def prepared(self, params: PyTree) -> PyTree:
         """The parameters with anything added that is too slow to compute for every batch of a test."""
         return params
+
+    def response(self, params: PyTree) -> PyTree:
+        """What this draw of the device does to any input, if that is too slow to compute for every batch of a test.
+
+        It is compiled, and kept while the parameters stay the same. A test finds it as the parameter "response".
+        """
+        return None
+
+    def whole_pixels(self) -> dict[str, Any]:
+        """The imperfections that give a size to whatever the settings treat as points. Runs report that result too."""
+        return {}
+
+    def test_operations(self) -> float:
+        """About the operations of `response`. Where they are too many, that further result uses `training_plan`."""
+        return 0.0
 
     # Hardware.
 

@@ -15,6 +15,7 @@ from optisim.data import Dataset, Split
 from optisim.errors import OptisimError
 from optisim.layers.optics import PlainMethods, Writer
 from optisim.learning.checkpoint import Checkpoints
+from optisim.learning.light import light_metrics
 from optisim.learning.loop import Problem
 from optisim.learning.network import Metrics, Network
 from optisim.learning.trainer import Trained, Trainer
@@ -82,7 +83,7 @@ class Model(PlainMethods):
 
     def measurements(self, network: Network, params: PyTree, test: Split) -> Metrics:
         """What `metrics.json` and `evaluate` report beside the task's metrics."""
-        return network.light_budget(params, test.inputs)
+        return light_metrics(network, params, test)
 
     def inventory(self, network: Network, params: PyTree) -> Inventory:
         sizes = {path: np.size(value) for path, value in flatten_dict(network.split(params)[0]).items()}

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import statistics
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial, reduce
@@ -58,6 +57,7 @@ class Network:
         self.model, self.spec, self.config, self.drivers = model, spec, config, drivers or {}
         self.overrides = config.overrides() if overrides is None else overrides
         self.programs: dict[str, Callable] = {}  # a sweep shares these between points that differ in traced settings
+        self._responses: tuple[Any, PyTree] = None, None  # the last that were computed, and for what
         self.blank = np.zeros((2, *spec.image_shape), np.float32)
         self._arguments = inspect.signature(type(model).__call__).parameters
 
@@ -70,7 +70,7 @@ class Network:
         self.optics: dict[str, Optics] = {label: optics.clone(parent=None) for label, optics in bound.items()}
         self.collections = {STATISTICS, *variables} - {"params"}
         self.training_bytes = 16.0 * sum(leaf.size for leaf in jax.tree.leaves(variables))
-        self.training_bytes += sum(optics.training_bytes(config.batch_size) for optics in self.optics.values())
+        self.training_bytes += sum(self.ask(label, "training_bytes", config.batch_size) for label in self.optics)
         require_memory(self.training_bytes, f"training {type(model).__name__}", "make it smaller", on_device=True)
         digital = [path for path in flatten_dict(variables.get("params", {})) if not self.is_optical(path)]
         self.task = task.for_data(spec, any(path[-1] == "bias" for path in digital))
@@ -149,13 +149,9 @@ class Network:
 
     def each_optics(self, method: str, params: PyTree, *arguments: Any) -> PyTree:
         """The parameters, with each optics' trained ones passed through one of its methods."""
-
-        def replaced(tree: PyTree, path: tuple[str, ...], new: PyTree) -> PyTree:
-            return tree | ({path[0]: replaced(tree[path[0]], path[1:], new)} if path else new)
-
         for label in self.optics:
             if own := self.split(self.own(label, params))[0]:
-                params = replaced(params, self.paths[label], self.ask(label, method, own, *arguments))
+                params = _updated(params, self.paths[label], self.ask(label, method, own, *arguments))
         return params
 
     def ask(self, label: str, method: str, *arguments: Any) -> Any:
@@ -174,6 +170,11 @@ class Network:
     @cached_property
     def tables(self) -> dict[str, PyTree]:
         return {label: devices.placed(self.ask(label, "plan")) for label in self.optics}
+
+    @cached_property
+    def training_tables(self) -> dict[str, PyTree]:
+        own = {label: self.ask(label, "training_plan") for label in self.optics}
+        return {label: self.tables[label] if plan is None else devices.placed(plan) for label, plan in own.items()}
 
     def program(self, name: str, function: Callable) -> Callable:
         """The function, compiled once for the devices in use."""
@@ -232,11 +233,37 @@ class Network:
 
     @property
     def images_at_once(self) -> int:
-        return min((optics.images_at_once for optics in self.optics.values()), default=1000)
+        with Conditions(overrides=self.overrides).set():
+            return min((optics.images_at_once for optics in self.optics.values()), default=1000)
 
-    def simulated(self, params: PyTree, inputs: np.ndarray) -> np.ndarray:
-        """The outputs in the simulator, with the imperfections in one draw that training never met."""
-        draw = partial(self.program("draw", self.draw), self.each_optics("prepared", params), self.tables)
+    def prepared(self, params: PyTree, *, draft: bool = False) -> PyTree:
+        """The parameters, with what the optics compute once for all the batches of a test."""
+
+        def responses(owns: PyTree, tables: PyTree, key: PRNGKeyArray) -> PyTree:
+            found = {}
+            for label, own in owns.items():
+                with self.conditions(tables, key=key, label=label).set():
+                    found[label] = self.optics[label].response(own)
+            return found
+
+        params = self.each_optics("prepared", params)
+        slow = [label for label, optics in self.optics.items() if type(optics).response is not Optics.response]
+        if owns := {label: own for label in slow if (own := self.split(self.own(label, params))[0])}:
+            asked = draft, [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(owns)]
+            if asked != self._responses[0]:
+                tables = self.training_tables if draft else self.tables
+                self._responses = asked, self.program("responses", responses)(owns, tables, self.config.test_key)
+            for label, response in self._responses[1].items():
+                params = _updated(params, self.paths[label], {} if response is None else {"response": response})
+        return params
+
+    def simulated(self, params: PyTree, inputs: np.ndarray, *, draft: bool = False) -> np.ndarray:
+        """The outputs in the simulator, with the imperfections in one draw that training never met.
+
+        A `draft` uses the tables of training.
+        """
+        tables = self.training_tables if draft else self.tables
+        draw = partial(self.program("draw", self.draw), self.prepared(params, draft=draft), tables)
         return in_batches(lambda batch: draw(batch, self.config.test_key), inputs, self.images_at_once)
 
     def captured(self, cameras: Mapping[str, Camera], name: str, params: PyTree, inputs: np.ndarray) -> np.ndarray:
@@ -261,9 +288,9 @@ class Network:
         return {prefix + name: float(value) for name, value in found.items()}
 
     def validate(self, params: PyTree, split: Split) -> dict[str, float]:
-        return self.measure(self.simulated(params, split.inputs), split.targets)
+        return self.measure(self.simulated(params, split.inputs, draft=True), split.targets)
 
-    # Imperfections and light.
+    # Imperfections.
 
     def imperfections(self) -> dict[str, Imperfection]:
         """Those of all the optics. A name that several share applies to each, with the first one's values."""
@@ -293,34 +320,6 @@ class Network:
             if having and all(name in own.idle_settings() for own in having):
                 having[0].refuse_idle([name])
 
-    def throughput(self, params: PyTree, inputs: np.ndarray) -> tuple[int, float] | None:
-        """The exposures of one inference, and the harmonic mean of their throughputs. None if any is not known."""
 
-        def shares(params: PyTree, tables: PyTree, inputs: Array) -> list[Any]:
-            conditions = self.conditions(tables, keep_frames=True, sizes={"photons": 0})
-            self.apply(params, inputs, conditions)
-            found = [
-                self.apply_optics(label, self.own(label, params), tables[label], "throughput", *call[1:3])
-                for label, call in zip(self.order, conditions.calls, strict=True)
-            ]
-            return jax.tree.map(jax.numpy.asarray, found)
-
-        if not self.optics or self.drivers:
-            return None
-        count = min(optics.throughput_images for optics in self.optics.values())
-        found = self.program("throughput", shares)(self.each_optics("prepared", params), self.tables, inputs[:count])
-        if any(share is None or share[1] > 1.001 for share in found):  # past 1, the optics are in relative units
-            return None
-        exposures, throughputs = np.array(found, float).T
-        return int(exposures.sum()), statistics.harmonic_mean(throughputs.tolist(), exposures.tolist())
-
-    def light_budget(self, params: PyTree, inputs: np.ndarray, photons: float | None = None) -> Metrics:
-        """The throughput, and what the source must emit for `photons`, or the run's own, in each exposure."""
-        found = self.throughput(params, inputs)
-        return self.light_needed(found[1], photons, found[0]) if found else {}
-
-    def light_needed(self, throughput: float, photons: float | None, exposures: int) -> Metrics:
-        label = next(iter(self.optics))
-        detector = self.settings_of(label)
-        photons = self.ask(label, "size", "photons") if photons is None else photons
-        return detector.light_needed(throughput, self.ask(label, "size", "wavelength_um"), exposures * photons)
+def _updated(tree: PyTree, path: tuple[str, ...], new: PyTree) -> PyTree:
+    return tree | ({path[0]: _updated(tree[path[0]], path[1:], new)} if path else new)

@@ -28,7 +28,7 @@ class Constants(NamedTuple):
     @classmethod
     def of(cls, network: Network, params: PyTree, **more: Any) -> "Constants":
         collections = {name: tree for name, tree in network.split(params)[1].items() if name != STATISTICS}
-        return cls(network.tables, collections, jnp.asarray(network.config.loss_scale, float), **more)
+        return cls(network.training_tables, collections, jnp.asarray(network.config.loss_scale, float), **more)
 
 
 def objective(

@@ -200,6 +200,7 @@ def partly_coherent_light(
     field: Complex[Array, "*surfaces sources detectors"],
     images: Float[ArrayLike, "batch rows columns"],
     length_pixels: ArrayLike,
+    within_pixels: ArrayLike | tuple[float, ...] = (0.0,),
 ) -> Float[Array, "batch *surfaces detectors"]:
     """The intensity at each detector from a Gaussian Schell-model source.
 
@@ -209,14 +210,17 @@ def partly_coherent_light(
       field: F from `transfer_field`, with the sources in the images' row-major order.
       images: the sources' intensities.
       length_pixels: the coherence length ℓ, in pixels. 0 is incoherent light, and a long one coherent light.
+      within_pixels: for pixels that are split into several sources along each axis, their offsets from its centre.
     """
-    amplitude = safe_sqrt(images)
+    within = np.asarray(within_pixels)
+    amplitude = safe_sqrt(images).repeat(within.size, axis=1).repeat(within.size, axis=2)
     _, rows, columns = amplitude.shape
     if rows * columns != field.shape[-2]:
         raise ValueError(f"the images have {rows}×{columns} pixels, but the field has {field.shape[-2]} sources")
     # The floor keeps a length of zero finite, and is far below any that differs from incoherent light.
     length = jnp.maximum(jnp.abs(length_pixels), 0.01)
-    in_y, in_x = (jnp.exp(-0.5 * (np.subtract.outer(*[np.arange(n)] * 2) / length) ** 2) for n in (rows, columns))
+    positions = (np.add.outer(np.arange(n), within).ravel() for n in np.shape(images)[1:])
+    in_y, in_x = (jnp.exp(-0.5 * (np.subtract.outer(at, at) / length) ** 2) for at in positions)
     by_pixel = jnp.moveaxis(field, -1, -2).reshape(-1, rows, columns)
     parts = amplitude[:, None, None] * jnp.stack([by_pixel.real, by_pixel.imag])
     light = jnp.sum(parts * einsum("yv,brpvw,xw->brpyx", in_y, parts, in_x), axis=(1, 3, 4))

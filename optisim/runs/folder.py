@@ -130,8 +130,7 @@ class RunFolder:
         settings, manifest = read_toml(path), self.manifest()
         trained = manifest.get("settings", settings)
         if manifest["format_version"] < 3:
-            lacking = Config.of_system(trained.get("system")).before_format_3
-            settings, trained = {**lacking, **settings}, {**lacking, **trained}
+            settings, trained = map(Config.of_system(trained.get("system")).migrated, (settings, trained))
         for name in (name for name in trained | settings if name != "data" and trained.get(name) != settings.get(name)):
             now, then = (json.dumps(values.get(name), default=str) for values in (settings, trained))
             raise OptisimError(

@@ -9,6 +9,7 @@ from typing import Any
 
 from optisim.console import say
 from optisim.errors import OptisimError
+from optisim.learning import light
 from optisim.learning.drivers import needs_import
 from optisim.learning.model import hooks_of
 from optisim.output import figures
@@ -52,8 +53,8 @@ class Entry:
         throughput: Any = (measured | run.metrics).get("throughput")
         optical, digital, devices, power = hooks_of(run.network).inventory(run.network, run.params)
         blank = run.network.blank + 0.5
-        exposures = run.network.throughput(run.params, blank) if throughput and self.photons else None
-        light = run.network.light_needed(throughput, self.photons, exposures[0]) if exposures else {}
+        exposures = light.throughput(run.network, run.params, blank) if throughput and self.photons else None
+        needed = light.light_needed(run.network, throughput, self.photons, exposures[0]) if exposures else {}
         return {
             "run": self.name,
             "system": run.config.system,
@@ -68,7 +69,7 @@ class Entry:
             "digital_parameters": digital,
             "devices": ", ".join(_counted(kind, count) for kind, count in devices.items()),
             "detected_photons": self.photons if light else None,
-            "light_energy_pj": light.get("light_energy_pj"),
+            "light_energy_pj": needed.get("light_energy_pj"),
             "total_power_mw": power and power["total_power_mw"],
             "energy_pj": power and power["energy_pj"],
         }

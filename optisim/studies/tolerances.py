@@ -18,6 +18,7 @@ from optisim.devices import spread
 from optisim.errors import OptisimError, reading, unknown
 from optisim.layers.optics import Imperfection
 from optisim.learning.batches import in_batches
+from optisim.learning.light import light_budget
 from optisim.learning.network import Network
 from optisim.runs.run import Run
 from optisim.studies.tolerance_results import Measure, Point, Subject, Sweep, Together, Tolerances
@@ -37,7 +38,7 @@ def drawn_metric(network: Network, params: PyTree, test: Split, metric: str = "a
 
     It compiles once for all the sizes of the same imperfections, and holds only a few draws and inputs at a time.
     """
-    params = jax.device_put(network.each_optics("prepared", params))
+    params = jax.device_put(network.prepared(params))
 
     @spread
     def outputs(params: PyTree, tables: PyTree, keys: Array, sizes: PyTree, inputs: Array) -> Array:
@@ -153,7 +154,7 @@ def tolerance(
         together = Together(words, point(len(worst), drawn(*worst.items())))
     photons = sweeps["photons"].limit if "photons" in sweeps else None
     study = Tolerances(
-        sweeps, together, bound, network.light_budget(run.params, test.inputs, photons) if photons else {}, subject
+        sweeps, together, bound, light_budget(network, run.params, test.inputs, photons) if photons else {}, subject
     )
     if out is not None:
         say(f"wrote {study.save(out)}")

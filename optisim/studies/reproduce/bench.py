@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from optisim.learning.config import Config
+from optisim.learning.light import light_budget
 from optisim.learning.model import hooks_of
 from optisim.output.figures import curves
 from optisim.runs.building import Given, network_for
@@ -108,7 +109,7 @@ def _photons(study: Study) -> None:
             [float(sweep(keys, photons=count).mean()) for count in counts],
         )
         target = "≥ 90%" if run.config.option("photons") else ""
-        energy_pj = run.network.light_budget(run.params, test.inputs, 1e4)["light_energy_pj"]
+        energy_pj = light_budget(run.network, run.params, test.inputs, 1e4)["light_energy_pj"]
         study.report(
             f"10,000 photons, {name}",
             "mnist",

@@ -1,39 +1,34 @@
-"""Where a metasurface's sources, apertures and detectors are, and the plans for summing between them."""
+"""Where a bench's sources, apertures and detectors are, how wide they are, and what light they get."""
 
 import math
 from functools import cached_property
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
 
-from optisim import devices
-from optisim.physics.diffraction import plan_geometry
-from optisim.physics.grids import centred, filled_square, grid_points, square_side
-from optisim.physics.propagation import TABLE_ENTRIES
-from optisim.physics.stack import plan_stack
+from optisim.physics.freespace import FreeSpace
+from optisim.physics.grids import filled_square, grid_points
+from optisim.physics.regions import Regions, pixels, rectangles
+from optisim.physics.spectrum import Spectrum, lines
 from optisim.systems.metasurface.settings import MetasurfaceSettings
 
-SPECTRUM_STEP = 0.004
-# A misaligned surface is planned in this many directions, and each draw takes one.
-DIRECTIONS = 8
+# Red, green and blue as shares of the design wavelength: 0.628, 0.532 and 0.463 µm where that is green.
+COLOURS = (1.18, 1.0, 0.87)
 
 
 class Layout:
     """The positions for images of (height, width) pixels, and for `detectors` shared between the surfaces."""
 
     def __init__(self, config: MetasurfaceSettings, image_shape: tuple[int, ...], detectors: int) -> None:
-        self.config, self.image_shape, self.detectors = config, image_shape, detectors
-        self.width_um = square_side(config.apertures) * config.pitch_um
-        self.source_pitch_um = self.width_um / max(image_shape)
+        self.config, self.image_shape, self.detectors = config, image_shape[:2], detectors
+        self.width_um = max(config.surface_shape) * config.pitch_um
+        filling_um = min(np.divide(config.surface_shape, self.image_shape)) * config.pitch_um
+        self.source_pitch_um = config.pixel_um or float(filling_um)
         self.speckle_um = (
             config.wavelength_um * math.hypot(config.detector_distance_um, self.width_um / 2) / self.width_um
         )
-        # A detector is sampled about twice for each grain of speckle.
-        self.samples = 1 + math.ceil(2 * config.detector_size_um / self.speckle_um)
-        self.wavelengths = config.wavelengths or 1 + math.ceil(config.bandwidth / SPECTRUM_STEP)
+        self.source_width_um = config.source_width * self.source_pitch_um * (not config.is_points)
+        self.point_apertures = config.point_apertures or config.is_points
 
     @property
     def source_um(self) -> np.ndarray:
@@ -41,60 +36,81 @@ class Layout:
 
     @cached_property
     def aperture_um(self) -> np.ndarray:
-        return filled_square(self.config.apertures, self.config.pitch_um)
+        config = self.config
+        if config.aperture_rows:
+            return grid_points(config.surface_shape, config.pitch_um)
+        return filled_square(config.apertures, config.pitch_um)
 
     @property
     def detector_um(self) -> np.ndarray:
-        """The detectors' positions, which are the same behind each surface."""
+        """The detectors' centres, which are the same behind each surface."""
         config, count = self.config, self.detectors // self.config.surfaces
-        return detector_pattern(count, config.detector_spread * self.width_um, config.detector_distance_um)
+        if config.regions_um:
+            centre_um = np.reshape(config.regions_um, (-1, 4))[:, :3] * [1, 1, 0]
+        elif config.camera_pixels:
+            pitch_um = config.detector_pitch_um or config.detector_size_um or config.pitch_um
+            centre_um = grid_points(config.camera_pixels, pitch_um)  # type: ignore[arg-type]
+        elif config.detector_pitch_um:
+            centre_um = filled_square(count, config.detector_pitch_um)
+        else:
+            centre_um = detector_pattern(count, config.detector_spread * self.width_um, 0)
+        return centre_um + np.array([0, 0, config.detector_distance_um])
 
     @property
-    def wavelength_ratios(self) -> np.ndarray:
-        """Each sampled wavelength divided by the design wavelength."""
-        return (1 + self.config.wavelength_error) * (
-            1 + centred(self.wavelengths, self.config.bandwidth / self.wavelengths)
-        )
-
-    def plans(self) -> PyTree:
-        """The geometry for each direction of misalignment and each wavelength, with an axis for either if several."""
+    def detector_width_um(self) -> np.ndarray:
+        """One side for all, which is 0 for points, or the sides of each along x and y."""
         config = self.config
-        within = grid_points((self.samples,) * 2, config.detector_size_um / self.samples)
-        points = (self.detector_um[:, None] + within).reshape(-1, 3)
-
-        def plan(angle: float, ratio: float) -> PyTree:
-            aperture_um = self.aperture_um + config.misalignment_um * np.array([np.cos(angle), np.sin(angle), 0])
-            arguments: Any = self.source_um, aperture_um, points, ratio * config.wavelength_um
-            if not config.needs_stack:
-                return plan_geometry(
-                    *arguments, coherence=config.coherence, method="fft" if config.misalignment_um else "auto"
-                )
-            spacing_um = config.layer_spacing_um * (config.layers > 1)
-            return plan_stack(*arguments, layer_spacing_um=spacing_um, aperture_area_um2=config.aperture_area_um2)
-
-        angles = np.linspace(0, 2 * np.pi, DIRECTIONS if config.misalignment_um else 1, endpoint=False)
-        return _stacked([_stacked([plan(angle, ratio) for ratio in self.wavelength_ratios]) for angle in angles])
-
-    def training_bytes(self, batch_size: int) -> float:
-        """Peak memory: a few fields for each detector over the apertures and sources, and the stored tables."""
-        config, sources = self.config, math.prod(self.image_shape)
-        fields = self.detectors * self.samples**2
-        periods = math.gcd(square_side(config.apertures), max(self.image_shape))
-        table = min(TABLE_ENTRIES, config.apertures * sources * min(1, 4 / periods**2))
-        plans = self.wavelengths * (DIRECTIONS if config.misalignment_um else 1)
-        working = 100.0 * fields * (config.apertures * config.layers + sources) + 500.0 * config.apertures
-        partly_coherent = 40.0 * fields * sources * max(batch_size, 1000) * bool(config.coherence_length_um)
-        return (
-            working / devices.processes()
-            + partly_coherent
-            + 24.0 * plans * table
-            + (plans - 1) * 32.0 * fields * config.apertures
+        if config.regions_um:
+            sides_um = np.reshape(config.regions_um, (-1, 4))[:, 2:]
+            return sides_um if np.ptp(sides_um) else sides_um[0, 0]
+        return np.asarray(
+            config.detector_size_um or config.pitch_um * (not (config.point_detectors or config.is_points))
         )
 
+    @property
+    def detector_area_um2(self) -> np.ndarray:
+        """Of each detector. A point counts as one pitch square."""
+        sides_um = np.broadcast_to(self.detector_width_um, (self.detectors // self.config.surfaces, 2))
+        return np.where(sides_um > 0, sides_um, self.config.pitch_um).prod(axis=1)
 
-def _stacked(plans: list[PyTree]) -> PyTree:
-    """One plan as it is, or several with a leading axis to map over."""
-    return plans[0] if len(plans) == 1 else jax.tree.map(lambda *tables: jnp.stack(tables), *plans)
+    @property
+    def gaps_um(self) -> tuple[float, ...]:
+        """From the image to the first layer, between the layers, and from the last to the detectors."""
+        config = self.config
+        between = config.gaps_um or (config.layer_spacing_um,) * (config.layers - 1)
+        return config.source_distance_um, *between, config.detector_distance_um
+
+    def space(self, sources: Regions | None = None, detectors: Regions | None = None) -> FreeSpace:
+        """The bench, with its own sources and detectors or with others."""
+        config = self.config
+        shape: Any = self.image_shape
+        return FreeSpace(
+            sources or pixels(shape, self.source_pitch_um, self.source_width_um),
+            config.surface_shape,
+            config.pitch_um,
+            config.aperture_width * config.pitch_um,
+            detectors or rectangles(self.detector_um, self.detector_width_um),
+            self.gaps_um,
+            config.focal_lengths_um * (config.coherence != "fully-incoherent"),
+            self.point_apertures,
+            config.misalignment_um,
+        )
+
+    @property
+    def spectra(self) -> list[Spectrum]:
+        """The light of each of the image's channels."""
+        config = self.config
+        centre_um = np.array(config.spectrum_um or config.wavelength_um * np.array(COLOURS if config.colour else [1]))
+        centre_um, shape = centre_um * (1 + config.wavelength_error), (config.bandwidth, config.line_shape)
+        if config.colour:
+            return [lines(each, 1.0, *shape) for each in centre_um]
+        return [lines(centre_um, config.spectrum_weights or 1.0, *shape)]
+
+    @property
+    def channel_powers(self) -> np.ndarray:
+        """Each channel's share of a white pixel's power."""
+        powers = np.array((self.config.spectrum_weights or (1, 1, 1)) if self.config.colour else (1,))
+        return powers / powers.sum()
 
 
 def detector_pattern(count: int, radius_um: float, z_um: float) -> np.ndarray:
@@ -105,3 +121,9 @@ def detector_pattern(count: int, radius_um: float, z_um: float) -> np.ndarray:
     else:
         radius, angle = radius_um * np.sqrt(index / (count - 1)), index * np.pi * (3 - np.sqrt(5))
     return np.stack([radius * np.cos(angle), radius * np.sin(angle), np.full(count, z_um)], axis=1)
+
+
+def grid_sites(aperture_um: np.ndarray, shape: Any, pitch_um: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The row and the column of each aperture, which lies on or near a site of a centred grid."""
+    row, column = np.rint(aperture_um[:, 1::-1] / pitch_um + np.subtract(shape, 1) / 2).astype(int).T
+    return row, column

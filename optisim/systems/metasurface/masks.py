@@ -8,7 +8,8 @@ import numpy as np
 
 from optisim.errors import OptisimError
 from optisim.memory import require_memory
-from optisim.physics.grids import centred, square_side
+from optisim.physics.grids import centred
+from optisim.systems.metasurface.layout import grid_sites
 
 SPACING = 1.25  # between the centres of neighbouring surfaces, in their widths
 CORNERS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2  # anticlockwise
@@ -19,8 +20,8 @@ FINEST_UNIT_UM = 1e-4
 
 def _surfaces(design: Mapping[str, np.ndarray], name: str) -> tuple[np.ndarray, np.ndarray]:
     """Each surface's values, and how far along x it lies."""
-    values = design[name].reshape(-1, len(design["aperture_um"]))
-    return values, np.arange(len(values)) * SPACING * square_side(values.shape[1]) * design["pitch_um"]
+    values, columns = design[name].reshape(-1, len(design["aperture_um"])), design["surface_shape"][1]
+    return values, np.arange(len(values)) * SPACING * columns * design["pitch_um"]
 
 
 def _extent_um(design: Mapping[str, np.ndarray]) -> float:
@@ -30,8 +31,10 @@ def _extent_um(design: Mapping[str, np.ndarray]) -> float:
 
 
 def _require_resolved(design: Mapping[str, np.ndarray], step_um: float, suffix: str) -> None:
+    if "amplitude" in design:
+        raise OptisimError(f"a {suffix} file holds thicknesses, and no amplitudes: export a .csv or an .npz instead")
     width_um = float(design["aperture_width_um"])
-    feature_um = min(width_um, float(design["pitch_um"]) - width_um)
+    feature_um = min(width_um, float(design["pitch_um"]) - width_um or width_um)
     if step_um > RESOLUTION * feature_um:
         raise OptisimError(
             f"over {_extent_um(design) / 1000:.4g} mm, a {suffix} file has steps of {step_um:.2g} µm, too coarse for "
@@ -67,6 +70,14 @@ def gds_bytes(design: Mapping[str, np.ndarray], levels: int) -> bytes:
 
 def stl_bytes(design: Mapping[str, np.ndarray], levels: int) -> bytes:
     """A closed solid for each surface, in micrometres: a slab one pitch thick, with a pillar for each aperture."""
+    if "thickness_um" not in design:
+        raise OptisimError(
+            f"a thickness needs a material, and none is known at {design['wavelength_um']:g} µm: train with its --index"
+        )
+    if design["aperture_width_um"] == design["pitch_um"]:
+        raise OptisimError(
+            "an .stl file draws separate pillars, and these apertures are gapless: export a .gds or .csv"
+        )
     require_memory(4000.0 * design["thickness_um"].size, "this solid", "export a .gds instead")
     _require_resolved(design, float(np.spacing(np.float32(_extent_um(design)))), ".stl")
     solids = [
@@ -83,13 +94,13 @@ def stl_bytes(design: Mapping[str, np.ndarray], levels: int) -> bytes:
 
 def _solid(design: Mapping[str, np.ndarray], thickness_um: np.ndarray) -> np.ndarray:
     """Quadrilaterals, anticlockwise from outside, that meet only along whole edges."""
-    pitch_um, side = float(design["pitch_um"]), square_side(len(thickness_um))
-    site = np.stack(np.meshgrid(centred(side), centred(side)), axis=-1).reshape(-1, 2)
-    column, row = np.rint(design["aperture_um"][:, :2] / pitch_um + (side - 1) / 2).astype(int).T
+    pitch_um, (rows, columns) = float(design["pitch_um"]), design["surface_shape"].tolist()
+    row, column = grid_sites(design["aperture_um"], (rows, columns), pitch_um)
+    site = np.stack(np.meshgrid(centred(columns), centred(rows)), axis=-1).reshape(-1, 2)
     centre_um, height_um = site * pitch_um, np.zeros(len(site))
-    centre_um[row * side + column] = design["aperture_um"][:, :2]
+    centre_um[row * columns + column] = design["aperture_um"][:, :2]
     # A pillar too low to tell from the slab would give faces of no area.
-    height_um[row * side + column] = np.where(thickness_um > 1e-5 * pitch_um, thickness_um, 0)
+    height_um[row * columns + column] = np.where(thickness_um > 1e-5 * pitch_um, thickness_um, 0)
 
     def ring(xy_um: np.ndarray, z_um: np.ndarray | float) -> np.ndarray:
         return np.concatenate([xy_um, np.broadcast_to(np.reshape(z_um, (-1, 1, 1)), (*xy_um.shape[:2], 1))], axis=2)
@@ -104,6 +115,6 @@ def _solid(design: Mapping[str, np.ndarray], thickness_um: np.ndarray) -> np.nda
         ring(pillar, 0),
         ring(pillar, height_um),
     )
-    outermost = np.abs(cell + np.roll(cell, -1, axis=1)).max(axis=2) == side
+    outermost = np.any(np.abs(cell + np.roll(cell, -1, axis=1)) == (columns, rows), axis=2)
     faces = bottom[:, ::-1], band(bottom, top)[outermost], band(top, foot), band(foot, head)[height_um > 0], head
     return np.concatenate([face.reshape(-1, 4, 3) for face in faces])

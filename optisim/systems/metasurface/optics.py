@@ -1,6 +1,8 @@
-"""Metasurfaces as `Optics`: from the pixels of an image to detectors."""
+"""A free-space bench as `Optics`: from the pixels of an image, through trained masks, to detectors."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -9,31 +11,44 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 from matplotlib.figure import Figure
 
-from optisim import devices
 from optisim.errors import OptisimError
 from optisim.hardware.protocol import Shapes
-from optisim.layers.metasurface import detector_axes, surface_field
 from optisim.layers.optics import PHOTONS, Imperfection, Optics, Writer
 from optisim.physics import diffraction
 from optisim.physics.numerics import is_on
-from optisim.systems.metasurface.layout import DIRECTIONS, Layout
+from optisim.systems.metasurface import files, pictures
+from optisim.systems.metasurface.areas import AreaSums
+from optisim.systems.metasurface.layout import Layout
 from optisim.systems.metasurface.masks import gds_bytes, stl_bytes
-from optisim.systems.metasurface.pictures import phase_map
+from optisim.systems.metasurface.points import PointSums
 from optisim.systems.metasurface.rig import ModulatorRig
-from optisim.systems.metasurface.settings import MetasurfaceSettings
+from optisim.systems.metasurface.settings import WHOLE_PIXELS, MetasurfaceSettings
 from optisim.systems.metasurface.surrogate import ModulatorSurrogate
 
-MOVES = ("aperture_move_um", "detector_move_um")
+
+class Masks(NamedTuple):
+    """What a bench trains, under the names of its parameters. Each is None if the bench does not train it."""
+
+    phase_rad: Any = None
+    amplitude: Any = None
+    aperture_move_um: Any = None
+    detector_move_um: Any = None
+    response: Any = None  # what `response` gave for them, in a test
+
+
+@lru_cache(maxsize=8)
+def _sums(config: MetasurfaceSettings, input_shape: tuple[int, ...], detectors: int) -> PointSums | AreaSums:
+    return (PointSums if config.is_points else AreaSums)(Layout(config, input_shape, detectors))
 
 
 class MetasurfaceOptics(Optics):
-    """Surfaces that all see one grey image, each with its share of the detectors. It trains `phase_rad`.
+    """Surfaces that all see one image, each with its share of the detectors. It trains `phase_rad` and `amplitude`.
 
-    As hardware it is a phase modulator, whose controls are the phases over 2π. Its frames are relative intensities,
-    which are tiny: take ratios of them, or normalise them, before a digital layer.
+    As hardware it is a modulator, whose controls are the phases over 2π and then any amplitudes. Its frames are
+    relative intensities, which are tiny: take ratios of them, or normalise them, before a digital layer.
 
     Attributes:
-      input_shape: the image's (height, width).
+      input_shape: the image's (height, width), and 3 for colour.
       detectors: how many there are over all the surfaces.
     """
 
@@ -42,106 +57,200 @@ class MetasurfaceOptics(Optics):
     detectors: int
     throughput_images = 1000
 
+    def _shape(self, *parts: Literal["phase", "amplitude"]) -> tuple[int, ...]:
+        layers = sum(len(self.settings.layers_with(part)) for part in parts)
+        return self.settings.surfaces, *(layers,) * (layers != 1), self.settings.apertures
+
     @property
     def control_shape(self) -> tuple[int, ...]:
-        config = self.settings
-        return config.surfaces, *(config.layers,) * (config.layers > 1), config.apertures
+        return self._shape("phase", "amplitude")
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        return (self.detectors,)
+        surfaces, camera = self.settings.surfaces, self.settings.camera_pixels
+        return (*(surfaces,) * (surfaces > 1), *camera) if camera else (self.detectors,)
+
+    @property
+    def sums(self) -> Any:
+        """The `PointSums` or `AreaSums` of the present settings."""
+        config, placed = self.settings, self.settings.placed_detectors
+        if self.detectors < 1 or self.detectors % config.surfaces:
+            raise OptisimError(f"{self.label}: {config.surfaces} surfaces cannot share {self.detectors} detectors")
+        if placed not in (0, self.detectors):
+            setting = "regions_um" if config.regions_um else "camera_pixels"
+            raise OptisimError(f"{setting} gives {placed} detectors, and this readout takes {self.detectors}")
+        if self.input_shape[2:] != (3,) * config.colour or len(self.input_shape) < 2:
+            wanted = "(height, width, 3) with colour" if config.colour else "(height, width) without colour"
+            raise OptisimError(f"{self.label} takes images of {wanted}, not {self.input_shape}")
+        return _sums(self.current, self.input_shape, self.detectors)
 
     @property
     def layout(self) -> Layout:
-        if self.detectors % self.settings.surfaces:
-            raise OptisimError(
-                f"{self.label}: {self.settings.surfaces} surfaces cannot share {self.detectors} detectors"
-            )
-        return Layout(self.current, self.input_shape, self.detectors)
+        return self.sums.layout
 
     @property
     def images_at_once(self) -> int:
+        if not self.current.is_points:
+            return self.sums.images_at_once
         return 1000 if self.current.coherence_length_um else 10_000  # every batch builds the transfer matrix again
 
     def training_bytes(self, batch_size: int) -> float:
-        return self.layout.training_bytes(batch_size)
+        return self.sums.training_bytes(batch_size)
+
+    def test_operations(self) -> float:
+        if self.current.is_points:
+            return 0.0
+        return np.inf if self.current.coherence_length_um and self.sums.parts else self.sums.operations()
 
     def plan(self) -> PyTree:
-        with devices.on_host():
-            plans = self.layout.plans()
-        axes = detector_axes(plans, self.settings.surfaces, devices.count())
-        return devices.placed(plans, axes)
+        return self.sums.plan()
 
-    def own_controls(self) -> Array:
-        config = self.settings
-        phase = self.param("phase_rad", nn.initializers.uniform(2 * jnp.pi, float), self.control_shape)
-        counts = config.apertures * config.train_apertures, self.detectors // config.surfaces * config.train_detectors
-        for name, count in zip(MOVES, counts, strict=True):
-            if count:
-                self.param(name, nn.initializers.zeros, (count, 2), float)
-        return phase
+    def training_plan(self) -> PyTree:
+        return None if self.current.is_points else self.sums.plan(training=True)
 
-    def drive(self, controls: Array) -> Array:
-        return jnp.mod(controls / (2 * np.pi), 1)
+    def own_controls(self) -> Masks:
+        config, zeros = self.settings, nn.initializers.zeros
+        starts: dict[str, Any] = {
+            "phase_rad": config.layers_with("phase")
+            and (nn.initializers.uniform(2 * jnp.pi, float), self._shape("phase")),
+            "amplitude": config.layers_with("amplitude") and (self.start_controls, self._shape("amplitude")),
+            "aperture_move_um": config.train_apertures and (zeros, (config.apertures, 2), float),
+            "detector_move_um": config.train_detectors and (zeros, (self.detectors // config.surfaces, 2), float),
+        }
+        trained = {name: self.param(name, *start) for name, start in starts.items() if start}
+        return Masks(**trained, response=self.get_variable("params", "response"))
+
+    def _as_masks(self, controls: Any) -> Masks:
+        """Controls from outside the module are phases in radians."""
+        if isinstance(controls, Masks):
+            return controls
+        if self.settings.layers_with("amplitude"):
+            raise OptisimError(f"{self.label} has amplitude masks, and so takes no controls from outside")
+        return self._with_moves(Masks(controls))
+
+    def _with_moves(self, masks: Masks) -> Masks:
+        return masks._replace(**{name: self.get_variable("params", name) for name in Masks._fields[2:4]})
+
+    def drive(self, controls: Any) -> Array:
+        phase, amplitude = controls[:2] if isinstance(controls, Masks) else (controls, None)
+        parts = [None if phase is None else jnp.mod(phase / (2 * np.pi), 1), amplitude]
+        by_layer = [part.reshape(len(part), -1, part.shape[-1]) for part in parts if part is not None]
+        return jnp.concatenate(by_layer, axis=1).reshape(self.control_shape)
+
+    def light(self, inputs: Array, controls: Array) -> Array:
+        config, phases = self.settings, len(self.settings.layers_with("phase"))
+        by_layer = controls.reshape(config.surfaces, -1, config.apertures)
+        phase = 2 * np.pi * by_layer[:, :phases].reshape(self._shape("phase")) if phases else None
+        amplitude = by_layer[:, phases:] if config.layers_with("amplitude") else None
+        return self.simulate(inputs, self._with_moves(Masks(phase, amplitude)))
 
     def constrain(self, params: PyTree) -> PyTree:
         room_um = 0.45 * (1 - self.settings.aperture_width) * self.settings.pitch_um  # neighbours never touch
-        return params | {name: jnp.clip(params[name], -room_um, room_um) for name in MOVES[:1] if name in params}
+        bounds = {"aperture_move_um": (-room_um, room_um), "amplitude": (0, 1)}
+        return params | {name: jnp.clip(params[name], *bounds[name]) for name in bounds if name in params}
 
     def imperfections(self) -> dict[str, Imperfection]:
-        shifts_um = [self.settings.wavelength_um * share for share in (0.02, 0.05, 0.1, 0.2, 0.5)]
-        sizes_um = [round(self.layout.speckle_um * share, 3) for share in (0.2, 0.45, 0.9, 1.4)]
-        return {
-            "wavelength_error": Imperfection((0.001, 0.002, 0.005, 0.01, 0.02), random=False, replan=True),
-            "thickness_error_rad": Imperfection((0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0)),
-            "phase_levels": Imperfection((64, 32, 16, 12, 8, 4, 2), random=False),
-            "misalignment_um": Imperfection(shifts_um, replan=True),
-            "detector_size_um": Imperfection(sizes_um, random=False, replan=True),
-            "photons": PHOTONS,
-        }
+        config = self.settings
+        layout = Layout(config, self.input_shape, self.detectors)
 
-    def light(self, inputs: Array, controls: Array) -> Array:
-        return self.simulate(inputs, 2 * np.pi * controls)
+        def width(name: str, values: Any) -> dict[str, Imperfection]:
+            sizes = [float(f"{value:.4g}") for value in values]
+            return {name: Imperfection(sizes, getattr(config, name), random=False, replan=True)}
 
-    def simulate(self, inputs: Array, controls: Array) -> Float[Array, "batch detectors"]:
-        """The mean intensity on each detector, over its area and the spectrum."""
-        config, layout, plans, (making, placing) = self.current, self.layout, self.tables, jax.random.split(self.key)
-        moves: dict[str, Any] = {name: self.get_variable("params", name) for name in MOVES}
-        levels, error_rad = self.size("phase_levels"), self.size("thickness_error_rad")
-        if config.misalignment_um:
-            direction = jax.random.randint(placing, (), 0, DIRECTIONS)
-            plans = jax.tree.map(lambda table: table[direction], plans)
-        made = diffraction.in_levels(controls, levels) if is_on(levels) else controls
+        # A point sees the speckle move by a wavelength, and a whole pixel only what moves by a part of its width.
+        scale_um = max(config.wavelength_um, layout.source_width_um)
+        faults = {"wavelength_error": Imperfection((0.001, 0.002, 0.005, 0.01, 0.02), random=False, replan=True)}
+        if config.layers_with("phase"):
+            faults["thickness_error_rad"] = Imperfection((0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0))
+            faults["phase_levels"] = Imperfection((64, 32, 16, 12, 8, 4, 2), random=False)
+        faults["misalignment_um"] = Imperfection([scale_um * s for s in (0.02, 0.05, 0.1, 0.2, 0.5)], replan=True)
+        wider = [share for share in (0.1, 0.25, 0.5, 1.0) if share > config.source_width]
+        faults |= width("source_width", wider or (0.75, 0.5, 0.25))
+        if not layout.point_apertures:
+            faults |= width("aperture_width", config.aperture_width * np.array([0.9, 0.75]))
+        if not config.placed_detectors:
+            side_um = float(layout.detector_width_um)
+            sides_um = (
+                side_um * np.array([1.5, 2, 3]) if side_um else layout.speckle_um * np.array([0.2, 0.45, 0.9, 1.4])
+            )
+            faults |= width("detector_size_um", sides_um)
+        return faults | {"photons": PHOTONS}
+
+    def whole_pixels(self) -> dict[str, Any]:
+        layout = self.layout
+        has_points = not layout.source_width_um or layout.point_apertures or not layout.detector_width_um.all()
+        return WHOLE_PIXELS if has_points else {}
+
+    def _phase_at(self, trained_rad: Array) -> Callable[[Any], Array]:
+        """The phases as they were made, at a wavelength over the design's."""
+        config, levels, error_rad = self.current, self.size("phase_levels"), self.size("thickness_error_rad")
+        made = diffraction.in_levels(trained_rad, levels) if is_on(levels) else trained_rad
         trains_levels = self.conditions.training and config.phase_levels and config.coherence != "fully-incoherent"
+        error = error_rad * jax.random.normal(jax.random.split(self.key)[0], made.shape) if is_on(error_rad) else 0
 
-        def at(plan: PyTree, ratio: Any) -> Array:
+        def at(ratio: Any) -> Array:
             phase = made
-            if config.bandwidth or config.wavelength_error:
-                index_change = config.dispersion_per_um * config.wavelength_um * (ratio - 1) / (config.index - 1)
-                phase = diffraction.phase_at(phase, ratio, index_change)
-            if is_on(error_rad):
-                phase += error_rad * jax.random.normal(making, phase.shape)
-            if trains_levels:
-                phase += diffraction.unrounded_gradient(controls, controls - made)
-            # Drop the padding that made the detectors divide evenly between the compute devices.
-            field = surface_field(plan, phase, **moves)[..., : len(layout.detector_um) * layout.samples**2]
-            if length_um := config.coherence_length_um:
-                light = diffraction.partly_coherent_light(field, inputs, length_um / layout.source_pitch_um)
-            else:
-                light = diffraction.light_from(field, inputs.reshape(len(inputs), -1), config.coherence)
-            # An aperture's diffraction prefactor A/(iλ) makes the intensity scale as 1/λ².
-            return light.reshape(len(inputs), -1, layout.samples**2).mean(axis=2) / ratio**2
+            if config.bandwidth or config.wavelength_error or config.spectrum_um or config.colour:
+                change = config.dispersion_per_um * config.wavelength_um * (ratio - 1)
+                phase = diffraction.phase_at(phase, ratio, change / (config.dielectric_index - 1))
+            phase += error
+            return phase + diffraction.unrounded_gradient(trained_rad, trained_rad - made) if trains_levels else phase
 
-        if len(ratios := layout.wavelength_ratios) == 1:
-            return at(plans, float(ratios[0]))
-        return jax.lax.map(lambda each: at(*each), (plans, jnp.asarray(ratios))).mean(axis=0)
+        return at
 
-    def throughput(self, inputs: Array, controls: Array) -> tuple[int, Array]:
-        """The source's light is split evenly between the surfaces. A point detector counts as one pitch square."""
+    def _transmission_at(self, masks: Masks) -> Callable[[Any], Array]:
+        """Every layer's complex transmission as it was made, by (surface, layer, aperture)."""
         config = self.current
-        area_um2 = (config.detector_size_um or config.pitch_um) ** 2
-        gain = diffraction.absolute_gain(config.wavelength_um, config.aperture_area_um2, area_um2) / config.surfaces
-        return 1, gain * self.simulate(inputs, controls).sum() / jnp.maximum(inputs.sum(), 1e-30)
+        phase_at = None if masks.phase_rad is None else self._phase_at(masks.phase_rad)
+
+        def at(ratio: Any) -> Array:
+            transmission = files.by_layer(config, "amplitude", masks.amplitude, 1)
+            if config.coherence == "fully-incoherent":
+                return transmission**2
+            phase = files.by_layer(config, "phase", phase_at and phase_at(ratio), 0)
+            return transmission * jax.lax.complex(*diffraction.transmission_parts(phase, "incoherent"))
+
+        return at
+
+    def response(self, params: PyTree) -> PyTree:
+        return None if self.current.is_points else self._response(Masks(**params))
+
+    def _response(self, masks: Masks) -> list[Array]:
+        moves = {name: getattr(masks, name) for name in Masks._fields[2:4]}
+        arguments = self.tables, self._transmission_at(masks), jax.random.split(self.key)[1]
+        return self.sums.response(*arguments, training=self.conditions.training, **moves)
+
+    def simulate(self, inputs: Array, controls: Any) -> Float[Array, "batch *detectors"]:
+        """The mean intensity on each detector, over its area and the spectrum."""
+        config, conditions, masks = self.current, self.conditions, self._as_masks(controls)
+        if config.is_points:
+            arguments = self.tables, self._phase_at(masks.phase_rad), jax.random.split(self.key)[1], inputs
+            return self.sums.light(*arguments, **{name: getattr(masks, name) for name in Masks._fields[2:4]})
+        is_another_device = conditions.sizes.keys() & {"phase_levels", "thickness_error_rad"} or (
+            conditions.new_device and (config.thickness_error_rad or config.misalignment_um)
+        )
+        response = self._response(masks) if masks.response is None or is_another_device else masks.response
+        return self.sums.light(response, inputs).reshape(len(inputs), *self.output_shape)
+
+    def throughput(self, inputs: Array, controls: Any) -> tuple[int, Array] | None:
+        """The source's light is split evenly between the surfaces, and between detectors that overlap.
+
+        It is not known where points would stand for areas that are not small, nor for coherent pixels.
+        """
+        config, layout = self.current, self.layout
+        if layout.point_apertures:
+            if config.aperture_width * config.pitch_um > 0.5001 * config.wavelength_um:
+                return None
+        elif not layout.detector_width_um.all() and config.pitch_um > layout.speckle_um:
+            return None
+        if not config.is_points and self.sums.parts:
+            return None
+        gain = diffraction.absolute_gain(
+            config.wavelength_um, config.aperture_area_um2, layout.detector_area_um2.mean()
+        )
+        gain /= config.surfaces * layout.space().detectors.deepest_overlap()
+        emitted = jnp.sum(inputs * layout.channel_powers)
+        return 1, gain * self.simulate(inputs, controls).sum() / jnp.maximum(emitted, 1e-30)
 
     def _one_fixed_layer(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
         if self.settings.needs_stack:
@@ -149,52 +258,31 @@ class MetasurfaceOptics(Optics):
         layout = self.layout
         return layout.source_um, layout.aperture_um, layout.detector_um, self.settings.wavelength_um
 
-    def simulated_rig(self, params: PyTree, seed: int, severity: float) -> ModulatorRig:
-        return ModulatorRig(Shapes.of(self), *self._one_fixed_layer(), seed, severity)
+    def simulated_rig(self, params: PyTree, seed: int, severity: float) -> ModulatorRig | None:
+        is_own = self.settings.is_papers_bench
+        return ModulatorRig(Shapes.of(self), *self._one_fixed_layer(), seed, severity) if is_own else None
 
-    def surrogate(self, params: PyTree) -> ModulatorSurrogate:
-        return ModulatorSurrogate(self.settings.surfaces, *self._one_fixed_layer())
+    def surrogate(self, params: PyTree) -> ModulatorSurrogate | None:
+        is_own = self.settings.is_papers_bench
+        return ModulatorSurrogate(self.settings.surfaces, *self._one_fixed_layer()) if is_own else None
 
     def in_levels(self, params: PyTree, levels: int) -> PyTree:
-        if self.current.phase_levels not in (0, levels):
-            raise OptisimError(f"this run was trained for {self.current.phase_levels} levels, not {levels}")
-        return params | {"phase_rad": np.asarray(diffraction.in_levels(jnp.asarray(params["phase_rad"]), levels))}
+        return files.in_levels(self.current, params, levels)
 
     def arrays(self, params: PyTree) -> dict[str, np.ndarray]:
-        config, layout = self.current, self.layout
-        phase = (self.in_levels(params, config.phase_levels) if config.phase_levels else params)["phase_rad"]
-        phase = np.mod(np.asarray(phase, np.float64), 2 * np.pi)
-
-        def placed(name: str, planned_um: np.ndarray) -> np.ndarray:
-            return planned_um + np.pad(params[name], ((0, 0), (0, 1))) if name in params else planned_um
-
-        return {
-            **{name: np.asarray(getattr(config, name)) for name in ("wavelength_um", "coherence", "pitch_um", "index")},
-            **({"layer_spacing_um": np.asarray(config.layer_spacing_um)} if config.layers > 1 else {}),
-            "aperture_width_um": np.asarray(config.aperture_width * config.pitch_um),
-            "source_um": layout.source_um,
-            "aperture_um": placed("aperture_move_um", layout.aperture_um),
-            "detector_um": placed("detector_move_um", layout.detector_um),
-            "phase_rad": phase,
-            "thickness_um": phase * float(diffraction.thickness_um(1.0, config.wavelength_um, config.index)),
-        }
+        return files.arrays(self.layout, params)
 
     def table(self, params: PyTree) -> dict[str, Any]:
-        design = self.arrays(params)
-        surface, layer, aperture = np.indices(
-            (self.current.surfaces, self.current.layers, self.current.apertures)
-        ).reshape(3, -1)
-        x_um, y_um, _ = design["aperture_um"][aperture].T
-        made = {name: design[name].ravel() for name in ("phase_rad", "thickness_um")}
-        return {"surface": surface, "layer": layer, "x_um": x_um, "y_um": y_um, **made}
+        return files.table(self.layout, params)
 
     def writers(self) -> dict[str, Writer]:
         levels = self.current.phase_levels
         return {".gds": Writer(gds_bytes, levels or 8), ".stl": Writer(stl_bytes, levels)}
 
     def pictures(self, params: PyTree) -> dict[str, Figure]:
-        phase_rad = self.arrays(params)["phase_rad"].reshape(-1, self.settings.apertures)
-        return {"phase_map": phase_map(phase_rad, self.layout.aperture_um, self.settings.pitch_um)}
+        return pictures.mask_maps(self.layout, self.arrays(params)) | {"side_view": pictures.side_view(self.layout)}
 
     def components(self, params: PyTree) -> dict[str, int]:
-        return {"aperture": params["phase_rad"].size, "detector": self.detectors}
+        config = self.settings
+        masks = config.layers - config.masks.count("clear")
+        return {"aperture": config.surfaces * masks * config.apertures, "detector": self.detectors}

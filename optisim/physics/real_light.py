@@ -1,0 +1,209 @@
+"""The transfer matrix of a free-space bench whose sources, apertures and detectors have a size, over a spectrum.
+
+    T[s, p] = Σ_λ w_λ (λ₀/λ)² · mean over source s and detector p of |F|²
+
+F is the field of `diffraction` and `stack`, with each aperture's term averaged over its area.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Complex, Float, PRNGKeyArray
+
+from optisim.physics.area_sum import AreaSum, Crossing
+from optisim.physics.freespace import FreeSpace
+from optisim.physics.numerics import pytree, require_shape, static
+from optisim.physics.point_spread import PointSpread, SmallAngles, Transform
+from optisim.physics.sampling import Request, Sampling
+from optisim.physics.spectrum import Spectrum
+
+# The relative error allowed to each approximation, in a test and in training.
+EXACT_ERROR, TRAINING_ERROR = 2e-3, 2e-2
+SMALL_ANGLE_ERROR = 0.01
+# A misaligned stack is planned in this many directions, and each draw takes one.
+DIRECTIONS = 8
+FEWEST_WAVELENGTHS = 7
+
+# The masks' complex transmissions by (surface, layer, row, column), or a function that gives them at a wavelength.
+Masks = ArrayLike | Callable[[Array], Array]
+
+
+@pytree
+class LightPlan:
+    """A bench's tables, with leading axes for the directions of misalignment and for the wavelengths.
+
+    Attributes:
+      weight: each wavelength's share of the power, times (λ₀/λ)² for an aperture's factor A/(iλ).
+      wavelengths_drawn: how many of them one call uses.
+      shape: (layers, rows, columns) of the masks.
+      cost: about the operations of one call, for each surface.
+    """
+
+    shared: AreaSum | PointSpread
+    tables: Crossing | Transform
+    wavelength_um: Float[Array, " wavelengths"]
+    weight: Float[Array, " wavelengths"]
+    wavelengths_drawn: int = static()
+    shape: tuple[int, int, int] = static()
+    sampled: bool = static()
+    cost: float = static()
+
+
+class Planner:
+    """Chooses how to take a bench's sums, quickly and before any table is made. `plan_light` has its arguments.
+
+    Attributes:
+      spectrum: the wavelengths that stand for the source's.
+      cost, fields: about the operations of one call for each surface, and the fields that it computes.
+    """
+
+    def __init__(
+        self,
+        space: FreeSpace,
+        spectrum: Spectrum,
+        *,
+        samples: int = 0,
+        wavelengths: int = 0,
+        method: Literal["auto", "exact"] = "auto",
+        **request: Any,
+    ) -> None:
+        space.check_scalar(float(spectrum.wavelength_um.max()))
+        self.space, self.sampled, shortest_um = space, samples > 0, float(spectrum.wavelength_um.min())
+        # The intensity repeats along 1/λ no faster than the paths differ, to which each mask adds up to a wavelength.
+        cycles = spectrum.span_per_um * (space.path_spread_um() + space.layers * spectrum.wavelength_um.max())
+        count = max(FEWEST_WAVELENGTHS, math.ceil(cycles) + 2, wavelengths + 1)
+        self.spectrum = spectrum.binned(count + self.sampled)  # one more, so that training meets other wavelengths
+        self.wavelengths_drawn = min(len(self.spectrum.weight), (wavelengths or 3) if self.sampled else count)
+
+        asked = Request(TRAINING_ERROR if self.sampled else EXACT_ERROR, samples, **request)
+        is_plain = space.layers == 1 and asked == Request(asked.error, samples)
+        small = SmallAngles(space, shortest_um, asked.error / 2) if is_plain and method == "auto" else None
+        self.sums = small if small and small.error < SMALL_ANGLE_ERROR else Sampling(space, shortest_um, asked)
+        self.cost, self.fields = self.wavelengths_drawn * self.sums.cost, self.wavelengths_drawn * self.sums.fields
+        angle = np.linspace(0, 2 * np.pi, DIRECTIONS if space.misalignment_um else 1, endpoint=False)
+        self.shifts_um = space.misalignment_um * np.stack([np.sin(angle), np.cos(angle)], axis=1)
+
+    def bytes(self, surfaces: int = 1) -> float:
+        """About the most memory that planning and one call take."""
+        tables, work = self.sums.bytes(surfaces)
+        return 3 * tables * len(self.shifts_um) * len(self.spectrum.weight) + work
+
+    def plan(self, reference_um: float | None = None) -> LightPlan:
+        wavelength_um, weight = self.spectrum
+        reference_um = reference_um or float(weight @ wavelength_um)
+        by_wavelength = [self.sums.tables(float(each), self.shifts_um) for each in wavelength_um]
+
+        def stacked(*tables: Array) -> Array:
+            # Longer wavelengths need fewer terms, and get zeros for the rest.
+            together = np.zeros(
+                (len(tables), *np.max([table.shape for table in tables], axis=0).astype(int)), tables[0].dtype
+            )
+            for place, table in enumerate(tables):
+                together[place, ...][tuple(map(slice, table.shape))] = table
+            return jnp.asarray(together.reshape(len(self.shifts_um), len(weight), *together.shape[1:]))
+
+        tables = jax.tree.map(stacked, *(each for by_shift in zip(*by_wavelength, strict=True) for each in by_shift))
+        spectrum = jnp.asarray(wavelength_um), jnp.asarray(weight * (reference_um / wavelength_um) ** 2)
+        shape = self.space.layers, *self.space.shape
+        return LightPlan(self.sums.shared(), tables, *spectrum, self.wavelengths_drawn, shape, self.sampled, self.cost)
+
+
+def plan_light(space: FreeSpace, spectrum: Spectrum, *, reference_um: float | None = None, **choices: Any) -> LightPlan:
+    """Precompute the sums over a bench's areas and spectrum, on the host in float64. It chooses its own sampling.
+
+    Args:
+      space: the geometry. One on which scalar optics does not hold is refused.
+      spectrum: from `spectrum.lines`.
+      reference_um: λ₀, the wavelength for `absolute_gain`. By default it is the spectrum's mean.
+      **choices: `samples` above 0 makes a cheap plan for training. Each call then draws so many points along each side
+        of a detector, and `wavelengths` (3) of the spectrum, without bias. `method="exact"` never takes the small-angle
+        path, which is otherwise taken if its error is under 1%. `moving_apertures` and `moving_detectors` allow
+        displacements. `reads="field"` plans for `source_fields`.
+
+    Returns:
+      The plan for `transfer_matrix`.
+    """
+    return Planner(space, spectrum, **choices).plan(reference_um)
+
+
+def transfer_matrix(
+    plan: LightPlan, masks: Masks, key: PRNGKeyArray | None = None, **moves: Any
+) -> Float[Array, "surfaces sources detectors"]:
+    """The mean intensity on each detector from each unit source.
+
+    Args:
+      plan: from `plan_light`.
+      masks: complex transmissions of shape (surfaces, layers, rows, columns), or a function from a wavelength in
+        micrometres to them. Surfaces are parallel copies of the bench.
+      key: draws a training plan's points and wavelengths.
+      **moves: `direction`, one of the eight of misalignment; and (x, y) displacements in micrometres,
+        `aperture_move_um` of shape (rows, columns, 2) and `detector_move_um` of shape (detectors, 2).
+
+    Returns:
+      T in µm⁻⁴. `diffraction.absolute_gain` turns it into a fraction of the source's power.
+
+    Example:
+      A lens images a pixel onto a detector, which gets most of the light that the lens takes in.
+
+      >>> from optisim.physics import diffraction, regions, spectrum
+      >>> pixel, detector = regions.pixels((1, 1), 100.0), regions.pixels((1, 1), 900.0)
+      >>> space = FreeSpace(pixel, (64, 64), 8.0, 8.0, detector, (5e4, 5e4), focal_lengths_um=(2.5e4,))
+      >>> found = transfer_matrix(plan_light(space, spectrum.lines(0.532)), np.ones((1, 1, 64, 64))).item()
+      >>> taken_in = 512**2 / (4 * np.pi * 5e4**2)
+      >>> round(found * diffraction.absolute_gain(0.532, 8.0**2, 900.0**2) / taken_in, 2)
+      0.98
+    """
+    at_wavelength, chosen = _calls(plan, masks, key, **moves)
+    first = jax.tree.map(lambda each: each[0], chosen)
+    if len(chosen[0]) == 1:
+        total = first[1] * at_wavelength(first[0])
+    else:
+        again = at_wavelength if plan.sampled else jax.checkpoint(at_wavelength)
+        empty = jnp.zeros_like(jax.eval_shape(at_wavelength, first[0]))
+        total = jax.lax.scan(lambda total, each: (total + each[1] * again(each[0]), None), empty, chosen)[0]
+    return jnp.maximum(plan.shared.finish(total), 0)
+
+
+def source_fields(
+    plan: LightPlan, masks: Masks, key: PRNGKeyArray | None = None, **moves: Any
+) -> Complex[Array, "parts surfaces sources detectors"]:
+    """For coherent light: the field of each source, as one emitter of uniform phase, at each detector.
+
+    The first axis runs over the wavelengths and the points of a detector, whose intensities add. The arguments are
+    those of `transfer_matrix`, with a plan that `reads` the field.
+    """
+    at_wavelength, chosen = _calls(plan, masks, key, **moves)
+    fields = jax.lax.map(lambda each: jnp.sqrt(each[1]) * at_wavelength(each[0]), chosen)
+    return plan.shared.finish(jax.lax.collapse(fields, 0, 2))
+
+
+def _calls(
+    plan: LightPlan,
+    masks: Masks,
+    key: PRNGKeyArray | None,
+    direction: Any = 0,
+    aperture_move_um: Any = None,
+    detector_move_um: Any = None,
+) -> tuple[Callable[[Array], Array], tuple[Array, Array]]:
+    """The sum at the wavelength of an index, and the indices and weights of the wavelengths in use."""
+    if plan.sampled and key is None:
+        raise ValueError("a plan with samples needs a key")
+    spectrum_key, points_key = jax.random.split(jax.random.key(0) if key is None else key)
+
+    def at_wavelength(index: Array) -> Array:
+        transmission = jnp.asarray(masks(plan.wavelength_um[index]) if callable(masks) else masks, complex)
+        require_shape("masks", transmission, len(transmission), *plan.shape)
+        tables: Any = jax.tree.map(lambda table: table[direction, index], plan.tables)
+        key = jax.random.fold_in(points_key, index)
+        return plan.shared.at_wavelength(tables, transmission, key, aperture_move_um, detector_move_um)
+
+    drawn, total = plan.wavelengths_drawn, plan.weight.sum()
+    if drawn == len(plan.weight):
+        return at_wavelength, (jnp.arange(drawn), plan.weight)
+    quantiles = (jnp.arange(drawn) + jax.random.uniform(spectrum_key)) / drawn
+    index = jnp.sum(jnp.cumsum(plan.weight)[:-1] < total * quantiles[:, None], axis=1)
+    return at_wavelength, (index, jnp.full(drawn, total / drawn))

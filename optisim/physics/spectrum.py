@@ -1,0 +1,51 @@
+"""A source's spectrum, and a few wavelengths that stand for it."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from optisim.physics.grids import centred
+
+LineShape = Literal["flat", "gaussian"]
+LINE_SAMPLES = 2001
+# A Gaussian line is followed this many half-maximum widths to either side, which holds 99.9% of its power.
+GAUSSIAN_REACH = 1.4
+
+
+class Spectrum(NamedTuple):
+    """Wavelengths in micrometres, and each one's share of the power. `lines` makes one."""
+
+    wavelength_um: np.ndarray
+    weight: np.ndarray
+
+    @property
+    def span_per_um(self) -> float:
+        """The range of 1/λ."""
+        return float(np.ptp(1 / self.wavelength_um))
+
+    def binned(self, count: int) -> "Spectrum":
+        """At most `count` wavelengths: the centroids of even bins. Lines that have a bin to themselves stay exact."""
+        wavenumber = 1 / self.wavelength_um
+        bins = np.minimum((wavenumber.max() - wavenumber) / (self.span_per_um or 1) * count, count - 1).astype(int)
+        weight, moment = (np.bincount(bins, values) for values in (self.weight, self.weight * self.wavelength_um))
+        return Spectrum(moment[weight > 0] / weight[weight > 0], weight[weight > 0])
+
+
+def lines(wavelength_um: Any, weights: Any = 1.0, bandwidth: float = 0.0, shape: LineShape = "flat") -> Spectrum:
+    """The spectrum of one or more lines. A measured spectrum is many sharp ones.
+
+    Args:
+      wavelength_um: each line's centre, in micrometres.
+      weights: each line's power, in any unit.
+      bandwidth: each line's full width at half its maximum, as a share of its wavelength. 0 is sharp.
+      shape: of each line.
+    """
+    centre, power = np.broadcast_arrays(np.ravel(wavelength_um).astype(float), np.ravel(weights).astype(float))
+    offset, profile = np.zeros(1), np.ones(1)
+    if bandwidth:
+        offset = centred(LINE_SAMPLES, (2 * GAUSSIAN_REACH if shape == "gaussian" else 1) / LINE_SAMPLES)
+        profile = 16.0 ** -(offset**2 * (shape == "gaussian"))
+    wavelength, weight = np.outer(centre, 1 + bandwidth * offset).ravel(), np.outer(power, profile).ravel()
+    if not (np.all(wavelength > 0) and np.all(weight >= 0) and weight.any() and np.isfinite(wavelength + weight).all()):
+        raise ValueError("a spectrum needs positive wavelengths, and weights that are not negative or all zero")
+    return Spectrum(wavelength[weight > 0], weight[weight > 0] / weight.sum())

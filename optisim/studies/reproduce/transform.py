@@ -1,0 +1,54 @@
+"""An arbitrary intensity transform from layers of phases, after Rahman et al. (Light: Science & Applications, 2023)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from optisim.learning.checkpoint import Checkpoints
+from optisim.learning.loop import Problem, Step, Training
+from optisim.physics.freespace import FreeSpace
+from optisim.physics.real_light import LightPlan, plan_light, transfer_matrix
+from optisim.physics.regions import pixels
+from optisim.physics.spectrum import lines
+
+WAVELENGTH_UM, PITCH_UM, LAYERS = 0.532, 8.0, 4
+STEPS_PER_EPOCH = 100
+
+
+def bench(ports: int, side: int, gap: float = 2.0, pixel: float = 1.0) -> FreeSpace:
+    """Gapless layers of side² phases between planes of ports² whole pixels, each about as wide as a speckle.
+
+    Across each gap, an aperture's central lobe covers all of the next layer.
+    """
+    gap_um, plane = gap * side * PITCH_UM**2 / WAVELENGTH_UM, pixels((ports, ports), pixel * gap * PITCH_UM)
+    return FreeSpace(plane, (side, side), PITCH_UM, PITCH_UM, plane, (gap_um,) * (LAYERS + 1))
+
+
+def transform_error(transfer: Any, target: np.ndarray) -> float:
+    """The mean squared difference from the target, after the one gain that suits best."""
+    transfer = np.float64(transfer) / np.max(transfer)
+    return float(np.mean((transfer * np.sum(transfer * target) / np.sum(transfer**2) - target) ** 2))
+
+
+def trained_phases(
+    space: FreeSpace, target: np.ndarray, training: Training, checkpoints: Checkpoints, samples: int = 1
+) -> Array:
+    """Phases for which the bench's transfer matrix is proportional to the target."""
+
+    def loss(params: Any, plan: LightPlan, _: Any, step: Step) -> tuple[Array, float]:
+        # The product of two independent draws' errors has the true squared error as its mean.
+        masks = jnp.exp(1j * params["phase_rad"])
+        drawn = jnp.stack([transfer_matrix(plan, masks, key)[0] for key in jax.random.split(step.key)])
+        drawn /= jax.lax.stop_gradient(drawn.mean())
+        first, second = drawn * target.mean() / drawn.mean() - target
+        return jnp.mean(first * second), np.nan
+
+    start = {"phase_rad": jnp.zeros((1, LAYERS, *space.shape))}
+    plan, steps = plan_light(space, lines(WAVELENGTH_UM), samples=samples), np.zeros(STEPS_PER_EPOCH)
+    problem = Problem(
+        loss, start, steps, training.replace(batch_size=1), lambda _: {}, plan, stage=f"side-{space.shape[0]}"
+    )
+    return problem.solve(checkpoints)["phase_rad"]
