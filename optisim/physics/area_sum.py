@@ -90,7 +90,7 @@ class AreaSum:
         windows = self._windows(crossing, aperture_move_um)
         shared = crossing.start, hops, far_weight, self.far_index, masks[:, :: -1 if self.backwards else 1], windows
         port = np.arange(surfaces * near)
-        ports = [port // near, *(index[port % near] for index in self.near_index)]
+        ports = [jnp.asarray(port // near), *(index[port % near] for index in self.near_index)]
         moves = [] if detector_move_um is None else [detector_move_um[port % near]]
         keep = port.size * len(weights) * self.field_entries * masks.shape[1] <= KEPT_ENTRIES
 
@@ -110,9 +110,8 @@ class AreaSum:
                 return (arriving if keep else jax.checkpoint(arriving))(*pair)
 
             def at_node(node: list[Array]) -> Array:
-                return jax.lax.collapse(jax.lax.map(some, jax.tree.map(lambda a: a[padded], (ports, node))), 0, 2)[
-                    :count
-                ]
+                chunks = jax.tree.map(lambda array: array[padded], (ports, node))
+                return jax.lax.collapse(jax.lax.map(some, chunks), 0, 2)[:count]
 
             if self.reads == "field":
                 return jax.lax.map(at_node, nodes) * jnp.sqrt(weights)[:, None, None]

@@ -20,6 +20,7 @@ from optisim.physics.numerics import einsum, power, pytree, static
 from optisim.physics.regions import Regions
 
 MARGIN = 10
+LARGEST_ERROR = 0.01
 # More detectors than this share their filters by rows and columns, as a camera's pixels can.
 MOST_SEPARATE = 256
 
@@ -90,11 +91,12 @@ class SmallAngles:
     """The choices for one layer, which hold at `wavelength_um` and at all longer wavelengths.
 
     Attributes:
+      separate: whether each detector has filters of its own. Otherwise each row and each column of them has one.
       error: the rms error of T, relative to its mean, that the small-angle model has for a random mask.
     """
 
-    def __init__(self, space: FreeSpace, wavelength_um: float, error: float) -> None:
-        self.space, self.separate = space, len(space.detectors) <= MOST_SEPARATE
+    def __init__(self, space: FreeSpace, wavelength_um: float, error: float, *, separate: bool) -> None:
+        self.space, self.separate = space, separate
         self.sources = _Directions(space.sources, space.gaps_um[0], separate=False)
         self.detectors = _Directions(space.detectors, space.gaps_um[1], separate=self.separate)
         self.bands = [count * space.pitch_um / wavelength_um for count in space.shape]
@@ -153,3 +155,13 @@ class SmallAngles:
         chirp = np.exp(1j * np.pi * defocus * (centre_um + width_um * nodes[:, None]) ** 2 / wavelength_um)
         within = (weights * np.exp(-2j * np.pi * np.outer(frequency, width_um * nodes))) @ chirp
         return jnp.asarray(within * np.exp(-2j * np.pi * np.outer(frequency, centre_um)))
+
+
+def small_angles(space: FreeSpace, wavelength_um: float, error: float, *, training: bool) -> SmallAngles | None:
+    """The choices for one layer, or None if the model's error would be 1% or more."""
+    detectors = len(space.detectors)
+    is_grid = math.prod(len(axis.centre_um) for axis in space.detectors.axes) <= 2 * detectors
+    # Shared filters are several times cheaper, and their directions a little less exact.
+    ways = [False] if detectors > MOST_SEPARATE else [False, True] if training and is_grid else [True]
+    tried = (SmallAngles(space, wavelength_um, error, separate=separate) for separate in ways)
+    return next((choice for choice in tried if choice.error < LARGEST_ERROR), None)

@@ -17,13 +17,12 @@ from jaxtyping import Array, ArrayLike, Complex, Float, PRNGKeyArray
 from optisim.physics.area_sum import AreaSum, Crossing
 from optisim.physics.freespace import FreeSpace
 from optisim.physics.numerics import pytree, require_shape, static
-from optisim.physics.point_spread import PointSpread, SmallAngles, Transform
+from optisim.physics.point_spread import PointSpread, Transform, small_angles
 from optisim.physics.sampling import Request, Sampling
 from optisim.physics.spectrum import Spectrum
 
 # The relative error allowed to each approximation, in a test and in training.
 EXACT_ERROR, TRAINING_ERROR = 2e-3, 2e-2
-SMALL_ANGLE_ERROR = 0.01
 # A misaligned stack is planned in this many directions, and each draw takes one.
 DIRECTIONS = 8
 FEWEST_WAVELENGTHS = 7
@@ -80,9 +79,9 @@ class Planner:
         self.wavelengths_drawn = min(len(self.spectrum.weight), (wavelengths or 3) if self.sampled else count)
 
         asked = Request(TRAINING_ERROR if self.sampled else EXACT_ERROR, samples, **request)
-        is_plain = space.layers == 1 and asked == Request(asked.error, samples)
-        small = SmallAngles(space, shortest_um, asked.error / 2) if is_plain and method == "auto" else None
-        self.sums = small if small and small.error < SMALL_ANGLE_ERROR else Sampling(space, shortest_um, asked)
+        may_be_small = space.layers == 1 and asked == Request(asked.error, samples) and method == "auto"
+        small = small_angles(space, shortest_um, asked.error, training=self.sampled) if may_be_small else None
+        self.sums = small or Sampling(space, shortest_um, asked)
         self.cost, self.fields = self.wavelengths_drawn * self.sums.cost, self.wavelengths_drawn * self.sums.fields
         angle = np.linspace(0, 2 * np.pi, DIRECTIONS if space.misalignment_um else 1, endpoint=False)
         self.shifts_um = space.misalignment_um * np.stack([np.sin(angle), np.cos(angle)], axis=1)

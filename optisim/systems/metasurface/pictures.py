@@ -2,17 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PatchCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Ellipse, Rectangle
+from matplotlib.patheffects import withStroke
 
 from optisim.output.figures import MAX_LABELLED_CLASSES, panels, plain, show
 from optisim.systems.metasurface.layout import Layout, grid_sites
 
 MAX_SURFACES = 16
+LABEL_STYLE: dict[str, Any] = {
+    "color": "white",
+    "size": 7,
+    "path_effects": [withStroke(linewidth=1.5, foreground="black")],
+}
 MAX_LABELLED_DETECTORS, MAX_OUTLINED_DETECTORS = 120, 400
 
 
@@ -118,7 +125,7 @@ def _draw_detectors(axes: Axes, design: Mapping[str, np.ndarray], class_names: S
         for (label, _), detector in np.ndenumerate(design[name]):
             if detector < len(centres):
                 text, above = plain(class_names[label][:6]) + sign, (centres[detector, 0], lows[detector, 1])
-                axes.annotate(text, above, (0, 2), textcoords="offset points", ha="center", color="cyan", size=6)
+                axes.annotate(text, above, (0, 2), textcoords="offset points", ha="center", **LABEL_STYLE)
 
 
 def _length(length_um: float) -> str:
