@@ -32,7 +32,7 @@ BENCHES = {
     "gapless layers": (FreeSpace(pixels((3, 3), 23.0, 15.0), (9, 8), 10.0, 10.0, NEAR, (80.0, 60.0, 150.0)), 10.0, (6, 6, 6)),
     "camera": (FreeSpace(pixels((2, 2), 23.0), (12, 10), 10.0, 8.0, pixels((6, 7), 15.0), (80.0, 100.0), (200.0,)), 10.0, (7, 6, 6)),
     "in focus": (FreeSpace(DISPLAY, (24, 24), 8.0, 8.0, FAR, (5e4, 5e4), (2.5e4,)), 0.532, (4, 4, 4)),
-    "out of focus": (FreeSpace(DISPLAY, (24, 16), 8.0, 7.0, pixels((17, 17), 30.0), (2e4, 3e4)), 0.532, (4, 3, 2)),
+    "out of focus": (FreeSpace(DISPLAY, (24, 16), 8.0, 7.0, pixels((17, 17), 30.0), (2e4, 3e4)), 0.532, (5, 3, 3)),
     "three visible": (FreeSpace(DISPLAY, (8, 8), 8.0, 8.0, FAR, (2e4, 2e3, 3e3, 5e4), (2e4, 0.0, -9e3)), 0.532, (3, 4, 3)),
 }  # fmt: skip
 matrix = jax.jit(transfer_matrix)
@@ -96,7 +96,7 @@ def test_a_spectrum_converges_and_training_meets_other_wavelengths():
     assert not np.isin(
         Planner(space, led, samples=1).spectrum.wavelength_um, Planner(space, led).spectrum.wavelength_um
     ).any()
-    np.testing.assert_allclose(lines([0.4, 0.5, 0.7], [1, 0, 3]).binned(7), [[0.4, 0.7], [0.25, 0.75]])
+    np.testing.assert_allclose(lines([0.4, 0.5, 0.7], [1, 0, 3]).gauss_rule(7), [[0.4, 0.7], [0.25, 0.75]])
 
 
 def test_gradients_match_finite_differences_for_phases_and_positions(x64, rng):
@@ -105,7 +105,7 @@ def test_gradients_match_finite_differences_for_phases_and_positions(x64, rng):
     weights = rng.normal(size=(1, 4, 3))
 
     def value(point):
-        moves = {"aperture_move_um": point[24:48].reshape(4, 3, 2), "detector_move_um": point[48:].reshape(3, 2)}
+        moves = {"aperture_move_um": point[24:48].reshape(5, 3, 3), "detector_move_um": point[48:].reshape(3, 2)}
         return jnp.sum(
             weights * transfer_matrix(plan, jnp.exp(1j * point[:24].reshape(1, 2, 4, 3)), jax.random.key(1), **moves)
         )
@@ -147,7 +147,9 @@ def test_a_passive_stack_never_gives_out_more_light_than_it_takes(wavelength, pi
 def frames(config, images, params=None):
     optics = config.optics(images.shape[1:])
     params = params or jax.jit(optics.init)(jax.random.key(0), images)["params"]
-    return np.asarray(jax.jit(optics.apply)({"params": params}, images)), optics.arrays(params)
+    found = np.asarray(jax.jit(optics.apply)({"params": params}, images))
+    assert 1e-4 < found.mean() / images.mean() < 10
+    return found / optics.layout.reading_scale, optics.arrays(params)
 
 
 def from_file(design, counts, wavelength=None):

@@ -163,5 +163,7 @@ def small_angles(space: FreeSpace, wavelength_um: float, error: float, *, traini
     is_grid = math.prod(len(axis.centre_um) for axis in space.detectors.axes) <= 2 * detectors
     # Shared filters are several times cheaper, and their directions a little less exact.
     ways = [False] if detectors > MOST_SEPARATE else [False, True] if training and is_grid else [True]
-    tried = (SmallAngles(space, wavelength_um, error, separate=separate) for separate in ways)
+    tried = (
+        SmallAngles(space, wavelength_um, error if training else error / 4, separate=separate) for separate in ways
+    )
     return next((choice for choice in tried if choice.error < LARGEST_ERROR), None)

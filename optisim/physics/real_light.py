@@ -18,6 +18,7 @@ from optisim.physics.area_sum import AreaSum, Crossing
 from optisim.physics.freespace import FreeSpace
 from optisim.physics.numerics import pytree, require_shape, static
 from optisim.physics.point_spread import PointSpread, Transform, small_angles
+from optisim.physics.quadrature import gauss_count
 from optisim.physics.sampling import Request, Sampling
 from optisim.physics.spectrum import Spectrum
 
@@ -25,7 +26,7 @@ from optisim.physics.spectrum import Spectrum
 EXACT_ERROR, TRAINING_ERROR = 2e-3, 2e-2
 # A misaligned stack is planned in this many directions, and each draw takes one.
 DIRECTIONS = 8
-FEWEST_WAVELENGTHS = 7
+MOST_WAVELENGTHS = 1500
 
 # The masks' complex transmissions by (surface, layer, row, column), or a function that gives them at a wavelength.
 Masks = ArrayLike | Callable[[Array], Array]
@@ -74,8 +75,11 @@ class Planner:
         self.space, self.sampled, shortest_um = space, samples > 0, float(spectrum.wavelength_um.min())
         # The intensity repeats along 1/λ no faster than the paths differ, to which each mask adds up to a wavelength.
         cycles = spectrum.span_per_um * (space.path_spread_um() + space.layers * spectrum.wavelength_um.max())
-        count = max(FEWEST_WAVELENGTHS, math.ceil(cycles) + 2, wavelengths + 1)
-        self.spectrum = spectrum.binned(count + self.sampled)  # one more, so that training meets other wavelengths
+        count = max(gauss_count(cycles, EXACT_ERROR) + 1, wavelengths + 1)
+        if min(count, len(spectrum.weight)) > MOST_WAVELENGTHS:
+            raise ValueError(f"this bench would need over {MOST_WAVELENGTHS:,} wavelengths: narrow its spectrum")
+        # One more for training, whose wavelengths then lie between those of a test.
+        self.spectrum = spectrum.gauss_rule(count + self.sampled)
         self.wavelengths_drawn = min(len(self.spectrum.weight), (wavelengths or 3) if self.sampled else count)
 
         asked = Request(TRAINING_ERROR if self.sampled else EXACT_ERROR, samples, **request)

@@ -241,7 +241,7 @@ def _moving_start(gap: Gap, wave: Wave) -> MovingStart:
 
     return MovingStart(
         [split(basis.nodes_um.T, axis, gap.distance_um) for axis, basis in enumerate(gap.origin)],
-        [split(basis.nodes_um, axis, 0) for axis, basis in enumerate(gap.target)],
+        [split(basis.nodes_um, axis, 0.0) for axis, basis in enumerate(gap.target)],
         [jnp.asarray(basis.weights(wave.wavelength_um)) for basis in gap.target],
         jnp.asarray(wave.wavelength_um, float),
     )

@@ -1,7 +1,7 @@
 """A check on real-light results: an exported `.npz` summed again in plain NumPy, with none of optisim's physics.
 
 From each Gauss point of each detector, the exact spherical wave goes back to Gauss points of every aperture, and on to
-Gauss points of every pixel. It takes incoherent grey light, one surface of phases, and square detectors.
+Gauss points of every pixel. It takes incoherent grey light of one line, one surface of phases, and square detectors.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,7 +15,8 @@ Design = Mapping[str, np.ndarray]
 Points = tuple[np.ndarray, np.ndarray, np.ndarray]
 # A gap is crossed one axis at a time if that leaves out less phase than this, at its far corners.
 SEPARABLE_RAD = 0.02
-WAVELENGTHS = 15
+# Of a smooth spectrum in the file, one wavelength in so many is enough.
+WAVELENGTH_STEP = 5
 
 
 def _points(centre_um: np.ndarray, width_um: float, cycles: float) -> Points:
@@ -97,15 +98,15 @@ def transfer_matrix(design: Design) -> np.ndarray:
 
     spectrum_um, power = np.ravel(design.get("spectrum_um", design_um)), np.ravel(design.get("spectrum_weight", 1))
     total = np.zeros((len(design["source_um"]), len(detector_um)))
-    for part in np.array_split(np.arange(len(power)), min(len(power), WAVELENGTHS)):
-        wavelength = float(np.average(spectrum_um[part], weights=power[part]))
+    every = slice(WAVELENGTH_STEP // 2, None, WAVELENGTH_STEP) if len(power) > 1 else slice(None)
+    for wavelength, share in zip(spectrum_um[every].tolist(), power[every], strict=True):
         tiled = np.tile(phases * design_um / wavelength, (1, len(layer[0][1]), len(layer[1][1])))
         masks = [
             (area * np.exp(1j * (phase - np.pi * lens * (x**2 + y**2) / wavelength))).astype(np.complex64)
             for phase, lens in zip(tiled, lenses, strict=True)
         ]
         carries = [_gap(layer, layer if i else image, z, wavelength, i > 0) for i, z in enumerate(gaps[:-1])]
-        weight = power[part].sum() * (design_um / wavelength) ** (2 * len(phases))  # each layer's A/(iλ)
+        weight = share * (design_um / wavelength) ** (2 * len(phases))  # each layer's A/(iλ)
         for (d, (at_x, at_y, z)), (i, j) in product(enumerate(detector_um), np.ndindex(len(within), len(within))):
             field = _wave(y - at_y - within[i], x - at_x - within[j], z, wavelength, True)
             for mask, carry in zip(masks[::-1], carries[::-1], strict=True):

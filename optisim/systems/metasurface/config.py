@@ -117,8 +117,9 @@ class MetasurfaceConfig(MetasurfaceSettings):
             `camera_pixels`, or else the setting `detectors`.
 
         Returns:
-          `Optics` from (batch, *image_shape) to (batch, detectors), or to (batch, rows, columns) for a camera. The
-          readings are tiny relative intensities: normalise them before a digital layer.
+          `Optics` from (batch, *image_shape) to (batch, detectors), or to (batch, rows, columns) for a camera. Behind
+          random phases, a reading is of the order of the image's mean. Only on the paper's bench, which has no
+          `pixel_um`, lens or other part, it is in the paper's tiny units: normalise it before a digital layer.
 
         Example:
           >>> import optisim

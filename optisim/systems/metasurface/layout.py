@@ -80,6 +80,16 @@ class Layout:
         between = config.gaps_um or (config.layer_spacing_um,) * (config.layers - 1)
         return config.source_distance_um, *between, config.detector_distance_um
 
+    @property
+    def reading_scale(self) -> float:
+        """What multiplies intensities in µm⁻⁴, so that behind random phases a reading is about the image's mean."""
+        config = self.config
+        if not config.has_unit_readings:
+            return 1.0
+        return (config.source_distance_um * config.detector_distance_um) ** 2 / (
+            config.apertures * math.prod(self.image_shape)
+        )
+
     def space(self, sources: Regions | None = None, detectors: Regions | None = None) -> FreeSpace:
         """The bench, with its own sources and detectors or with others."""
         config = self.config

@@ -35,6 +35,10 @@ class Masks(NamedTuple):
     detector_move_um: Any = None
     response: Any = None  # what `response` gave for them, in a test
 
+    @property
+    def moves(self) -> dict[str, Any]:
+        return {"aperture_move_um": self.aperture_move_um, "detector_move_um": self.detector_move_um}
+
 
 @lru_cache(maxsize=8)
 def _sums(config: MetasurfaceSettings, input_shape: tuple[int, ...], detectors: int) -> PointSums | AreaSums:
@@ -45,7 +49,7 @@ class MetasurfaceOptics(Optics):
     """Surfaces that all see one image, each with its share of the detectors. It trains `phase_rad` and `amplitude`.
 
     As hardware it is a modulator, whose controls are the phases over 2π and then any amplitudes. Its frames are
-    relative intensities, which are tiny: take ratios of them, or normalise them, before a digital layer.
+    relative intensities, which on the paper's bench are tiny: normalise them before a digital layer.
 
     Attributes:
       input_shape: the image's (height, width), and 3 for colour.
@@ -129,7 +133,7 @@ class MetasurfaceOptics(Optics):
         return self._with_moves(Masks(controls))
 
     def _with_moves(self, masks: Masks) -> Masks:
-        return masks._replace(**{name: self.get_variable("params", name) for name in Masks._fields[2:4]})
+        return masks._replace(**{name: self.get_variable("params", name) for name in masks.moves})
 
     def drive(self, controls: Any) -> Array:
         phase, amplitude = controls[:2] if isinstance(controls, Masks) else (controls, None)
@@ -216,21 +220,20 @@ class MetasurfaceOptics(Optics):
         return None if self.current.is_points else self._response(Masks(**params))
 
     def _response(self, masks: Masks) -> list[Array]:
-        moves = {name: getattr(masks, name) for name in Masks._fields[2:4]}
         arguments = self.tables, self._transmission_at(masks), jax.random.split(self.key)[1]
-        return self.sums.response(*arguments, training=self.conditions.training, **moves)
+        return self.sums.response(*arguments, training=self.conditions.training, **masks.moves)
 
     def simulate(self, inputs: Array, controls: Any) -> Float[Array, "batch *detectors"]:
         """The mean intensity on each detector, over its area and the spectrum."""
         config, conditions, masks = self.current, self.conditions, self._as_masks(controls)
         if config.is_points:
             arguments = self.tables, self._phase_at(masks.phase_rad), jax.random.split(self.key)[1], inputs
-            return self.sums.light(*arguments, **{name: getattr(masks, name) for name in Masks._fields[2:4]})
+            return self.layout.reading_scale * self.sums.light(*arguments, **masks.moves)
         is_another_device = conditions.sizes.keys() & {"phase_levels", "thickness_error_rad"} or (
             conditions.new_device and (config.thickness_error_rad or config.misalignment_um)
         )
         response = self._response(masks) if masks.response is None or is_another_device else masks.response
-        return self.sums.light(response, inputs).reshape(len(inputs), *self.output_shape)
+        return self.layout.reading_scale * self.sums.light(response, inputs).reshape(len(inputs), *self.output_shape)
 
     def throughput(self, inputs: Array, controls: Any) -> tuple[int, Array] | None:
         """The source's light is split evenly between the surfaces, and between detectors that overlap.
@@ -248,7 +251,7 @@ class MetasurfaceOptics(Optics):
         gain = diffraction.absolute_gain(
             config.wavelength_um, config.aperture_area_um2, layout.detector_area_um2.mean()
         )
-        gain /= config.surfaces * layout.space().detectors.deepest_overlap()
+        gain /= layout.reading_scale * config.surfaces * layout.space().detectors.deepest_overlap()
         emitted = jnp.sum(inputs * layout.channel_powers)
         return 1, gain * self.simulate(inputs, controls).sum() / jnp.maximum(emitted, 1e-30)
 

@@ -224,6 +224,11 @@ class MetasurfaceSettings(Detector, HardwareConfig):
         return not self._bench_parts
 
     @property
+    def has_unit_readings(self) -> bool:
+        """Whether readings are scaled to about 1. The paper's bench, with any detector size, keeps the paper's units."""
+        return bool(self.pixel_um or set(self._bench_parts) - {"detector_size_um"})
+
+    @property
     def is_points(self) -> bool:
         """Whether it is the paper's model: its bench, with points for sources, apertures and detectors."""
         has_points = all(getattr(self, name) == value for name, value in POINTS.items())
