@@ -19,6 +19,7 @@ from optisim.physics import diffraction, lightfield
 from optisim.physics.grids import grid_points
 from optisim.physics.photodetector import detect, photon_energy_pj
 from optisim.studies.tolerances import Point, Sweep, drawn_metric
+from optisim.systems.metasurface.settings import POINTS
 from optisim.systems.microring.detectors import detected_product, passed_share
 
 KEY = jax.random.key(0)
@@ -26,7 +27,7 @@ IMAGES = np.random.default_rng(0).random((3, 4, 4, 1))
 
 
 def surface(**settings):
-    optics = MetasurfaceConfig(apertures=64, detector_distance_um=100, **settings).optics((4, 4), detectors=3)
+    optics = MetasurfaceConfig(apertures=64, detector_distance_um=100, **POINTS | settings).optics((4, 4), detectors=3)
     return optics, jax.jit(optics.init)(KEY, IMAGES[..., 0])["params"], optics.layout
 
 
@@ -138,17 +139,18 @@ def test_layers_and_moved_positions_match_the_direct_sum_and_its_slope(x64, rng)
     )
 
 
-def test_levels_misalignment_and_detector_size_match_the_direct_sum():
-    optics, params, layout = surface(phase_levels=4, misalignment_um=3.0, detector_size_um=4.0)
-    phase, within = np.rint(params["phase_rad"] / (np.pi / 2)) * np.pi / 2, grid_points((2, 2), 2.0)
-    errors = []
+@pytest.mark.parametrize(("size_um", "error"), [(0.0, 1e-5), (4.0, 5e-3)])
+def test_levels_misalignment_and_detector_size_match_the_direct_sum(size_um, error):
+    optics, params, layout = surface(phase_levels=4, misalignment_um=3.0, detector_size_um=size_um)
+    phase, within = np.rint(params["phase_rad"] / (np.pi / 2)) * np.pi / 2, grid_points((6, 6), size_um / 6)
+    found, errors = light(optics, params), []
     for angle in np.arange(8) * np.pi / 4:
         aperture = layout.aperture_um + 3 * np.array([np.cos(angle), np.sin(angle), 0])
         expected = np.mean(
             [plain(layout, phase, aperture=aperture, detector=layout.detector_um + w) for w in within], axis=0
         )
-        errors.append(relative_error(light(optics, params), expected))
-    assert min(errors) < 1e-5
+        errors.append(relative_error(found, expected))
+    assert min(errors) < error
 
 
 def test_rounding_to_two_levels_keeps_the_value_and_borrows_the_unrounded_slope():

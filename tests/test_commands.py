@@ -16,6 +16,7 @@ import optisim
 from optisim.cli import main
 from optisim.runs.claim import latest_folder, new_folder
 from optisim.runs.folder import RunFolder
+from optisim.systems.metasurface.settings import POINTS
 
 pytestmark = pytest.mark.optimised
 
@@ -38,7 +39,7 @@ def test_a_run_learns_and_holds_what_is_promised(run, cli):
     metrics = json.loads((run.path / "metrics.json").read_text())
     assert metrics["test_accuracy"] > 0.75
     assert (metrics["train_size"], metrics["test_size"], metrics["format_version"]) == (900, 200, 3)
-    for name in ("phase_map", "detector_plane", "training_curve", "confusion_matrix"):
+    for name in ("phase_map", "detector_plane", "side_view", "training_curve", "confusion_matrix"):
         with Image.open(run.path / f"{name}.png") as picture:
             assert np.asarray(picture).std() > 10
     assert json.loads(cli("evaluate", run.path, "--json")) == metrics
@@ -114,7 +115,7 @@ def test_an_export_simulates_without_optisim(design, digits, cli, tmp_path):
     keep = digits["y_train"][:300] < 3
     images = digits["x_train"][:300][keep, 4:24]
     np.savez(tmp_path / "three.npz", images=images, labels=digits["y_train"][:300][keep])
-    config = optisim.MetasurfaceConfig.preset(data=tmp_path / "three.npz", apertures=300, epochs=1, **design)
+    config = optisim.MetasurfaceConfig.preset(data=tmp_path / "three.npz", apertures=300, epochs=1, **design | POINTS)
     run = optisim.train(config, tmp_path / "run")
     cli("export", run.path, "--to", tmp_path / "design.npz")
     assert run.evaluate() == run.metrics

@@ -40,14 +40,17 @@ def assert_same_training(ours, reference, atol=2e-3):
 @pytest.mark.parametrize(
     "config",
     [
-        MetasurfaceConfig(**SURFACE, bandwidth=0.1, wavelengths=2, photons=1e12, thickness_error_rad=0.1),
-        MetasurfaceConfig(**SURFACE, detection="differential", pairs=4, surfaces=8, layers=2, train_detectors=True),
+        MetasurfaceConfig(**SURFACE, bandwidth=0.02, wavelengths=2, photons=1e12, thickness_error_rad=0.1),
+        MetasurfaceConfig.preset("paper", **SURFACE, bandwidth=0.1, wavelengths=2),
+        MetasurfaceConfig.preset(
+            "paper", **SURFACE, detection="differential", pairs=4, surfaces=8, layers=2, train_detectors=True
+        ),
         LightFieldConfig.preset(**TINY, array="uniform", layers=2, learning_rate=0.003),
         MicroringConfig.preset(**TINY, kernels=(4,)),
         NonNegativeConfig.preset(**TINY, hidden=(8,), architecture="rnn"),
         PercolationConfig.preset(**TINY, voters=2, grid_rows=3, grid_columns=3),
     ],
-    ids=["by detector", "by surface", "lightfield", "microring", "nonnegative", "percolation"],
+    ids=["real light", "by detector", "by surface", "lightfield", "microring", "nonnegative", "percolation"],
 )
 @pytest.mark.slow
 def test_three_devices_train_as_one_does(config, few_digits):
@@ -63,7 +66,9 @@ def test_three_devices_train_as_one_does(config, few_digits):
 
 
 @pytest.mark.parametrize(
-    "config", [MetasurfaceConfig(detection="differential"), LightFieldConfig()], ids=lambda config: config.system
+    "config",
+    [MetasurfaceConfig.preset("paper", detection="differential"), LightFieldConfig()],
+    ids=lambda config: config.system,
 )
 def test_each_of_four_devices_holds_a_part_of_a_large_design(config, few_digits):
     held = []

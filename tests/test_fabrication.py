@@ -41,6 +41,7 @@ def gds_unit_um(content):
 
 def flat_design(surfaces, side, pitch_um, width_um):
     ones, sizes = np.ones((surfaces, side**2)), {"pitch_um": pitch_um, "aperture_width_um": width_um}
+    sizes["surface_shape"] = np.array([side, side])
     return {"phase_rad": ones, "thickness_um": ones, "aperture_um": grid_points((side, side), pitch_um), **sizes}
 
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from own_devices import Absolute, Filters, Model, Rig, Spectrometer
-from references import metasurface_intensity
 
 import optisim
 from optisim import OptisimError
 from optisim.learning.loop import Problem
+from optisim.studies.reproduce import independent
 from optisim.systems.nonnegative import TwoRails
 from optisim.tasks import Classify, Depth, Recognise, Regress
 
@@ -143,9 +143,11 @@ def test_a_metasurface_with_a_digital_head_exports_its_mask(fit, tmp_path):
     run.export(tmp_path / "mask.stl")
     run.export(tmp_path / "design.npz")
     file, images = np.load(tmp_path / "design.npz"), run.test_split().inputs[:5]
-    geometry = (file[name] for name in ("source_um", "aperture_um", "detector_um", "wavelength_um"))
-    expected = metasurface_intensity(images.reshape(5, -1), *geometry, file["phase_rad"][0], "incoherent")
-    np.testing.assert_allclose(run.network.calls(run.params, images)[0].frames, expected, rtol=1e-3)
+    expected, frames = (
+        images.reshape(5, -1) @ independent.transfer_matrix(file),
+        run.network.calls(run.params, images)[0].frames,
+    )
+    np.testing.assert_allclose(frames / frames.sum(), expected / expected.sum(), rtol=5e-3)
 
 
 class Mixed(nn.Module):

@@ -29,12 +29,24 @@ DISPLAY = pixels((3, 4), 100.0)
 # Each bench with its wavelength, and the reference's Gauss points along a source, an aperture and a detector.
 BENCHES = {
     "wide angles": (FreeSpace(pixels((4, 5), 37.0), (16, 20), 10.0, 5.0, NEAR, (50.0, 150.0)), 10.0, (16, 4, 7)),
-    "gapless layers": (FreeSpace(pixels((3, 3), 23.0, 15.0), (9, 8), 10.0, 10.0, NEAR, (80.0, 60.0, 150.0)), 10.0, (6, 6, 6)),
-    "camera": (FreeSpace(pixels((2, 2), 23.0), (12, 10), 10.0, 8.0, pixels((6, 7), 15.0), (80.0, 100.0), (200.0,)), 10.0, (7, 6, 6)),
+    "gapless layers": (
+        FreeSpace(pixels((3, 3), 23.0, 15.0), (9, 8), 10.0, 10.0, NEAR, (80.0, 60.0, 150.0)),
+        10.0,
+        (6, 6, 6),
+    ),
+    "camera": (
+        FreeSpace(pixels((2, 2), 23.0), (12, 10), 10.0, 8.0, pixels((6, 7), 15.0), (80.0, 100.0), (200.0,)),
+        10.0,
+        (7, 6, 6),
+    ),
     "in focus": (FreeSpace(DISPLAY, (24, 24), 8.0, 8.0, FAR, (5e4, 5e4), (2.5e4,)), 0.532, (4, 4, 4)),
     "out of focus": (FreeSpace(DISPLAY, (24, 16), 8.0, 7.0, pixels((17, 17), 30.0), (2e4, 3e4)), 0.532, (5, 3, 3)),
-    "three visible": (FreeSpace(DISPLAY, (8, 8), 8.0, 8.0, FAR, (2e4, 2e3, 3e3, 5e4), (2e4, 0.0, -9e3)), 0.532, (3, 4, 3)),
-}  # fmt: skip
+    "three visible": (
+        FreeSpace(DISPLAY, (8, 8), 8.0, 8.0, FAR, (2e4, 2e3, 3e3, 5e4), (2e4, 0.0, -9e3)),
+        0.532,
+        (3, 4, 3),
+    ),
+}
 matrix = jax.jit(transfer_matrix)
 
 

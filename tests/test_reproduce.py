@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from optisim.studies.reproduce import STUDIES, reproduce
+from optisim.studies.reproduce import STUDIES, reproduce, transform
 from optisim.studies.reproduce.study import Study
 
 pytestmark = pytest.mark.slow
@@ -43,6 +43,8 @@ def test_a_study_runs_whole_at_a_tiny_size(name, digits, tmp_path, monkeypatch):
     monkeypatch.setattr(Study, "configure", shrunk)
     monkeypatch.setattr(Study, "wants", wants)
     monkeypatch.setattr(Study, "pictures", False)
+    for constant, value in {"PORTS": 2, "SIDES": (4,), "STEPS_PER_EPOCH": 2}.items():
+        monkeypatch.setattr(transform, constant, value)
     keep = np.flatnonzero(digits["y_train"][:250] < 3)
     np.savez(tmp_path / "d.npz", x=digits["x_train"][keep], y=digits["y_train"][keep])
     np.savez(tmp_path / "c.npz", **np.load(tmp_path / "d.npz"), class_names=["airplane", "b", "c"])

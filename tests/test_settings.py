@@ -31,7 +31,10 @@ DESIGNS = {
     "model": ({}, [{"data": "colour.npz", **DETECTOR}]),
     "metasurface": (
         {"apertures": 16, "detector_distance_um": 50.0},
-        [{"layers": 2, "bandwidth": 0.005, **DETECTOR}],
+        [
+            {"layers": 2, "bandwidth": 0.005, "spectrum_um": (10, 10.1), **DETECTOR},
+            {"detection": "digital", "detectors": 4, "data": "colour.npz"},
+        ],
     ),
     "lightfield": (
         {},
@@ -60,6 +63,16 @@ OTHER = {
     "model_fields": '{"width": 3}',
     "imperfections": '{"control_noise": 0.1}',
     "wavelengths": 2,
+    "gaps_um": (40,),
+    "focal_lengths_um": (100,),
+    "masks": ("amplitude",),
+    "spectrum_um": (9,),
+    "spectrum_weights": (1, 2),
+    "regions_um": (0, 0, 5, 5, 9, 0, 5, 5),
+    "camera_pixels": (2, 2),
+    "head": (2,),
+    "index": 2.0,
+    "pixel_um": 7.0,
     "contrast": 5.0,
     "photons": 300.0,
     "full_scale": 100.0,

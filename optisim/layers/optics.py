@@ -131,7 +131,7 @@ class Optics(PlainMethods):
         return None
 
     def training_plan(self) -> PyTree:
-        """Coarser tables, or ones to draw samples from, for training and validation. None stands for `plan`'s."""
+        """Coarser tables, or ones to draw samples from, for training. None stands for `plan`'s."""
         return None
 
     def start_controls(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
@@ -215,7 +215,7 @@ class Optics(PlainMethods):
         return {}
 
     def test_operations(self) -> float:
-        """About the operations of `response`. Where they are too many, that further result uses `training_plan`."""
+        """About the operations of `response`. If they are many, validation uses `training_plan` instead."""
         return 0.0
 
     # Hardware.

@@ -64,7 +64,7 @@ def light_metrics(network: Network, params: PyTree, test: Split) -> Metrics:
         return budget
     try:
         whole = network.changed(overrides={**network.overrides, **widths})
-        draft = sum(whole.ask(label, "test_operations") for label in whole.optics) > MOST_OPERATIONS
+        draft = whole.test_operations > MOST_OPERATIONS
         name, value = next(iter(whole.measure(whole.simulated(params, test.inputs, draft=draft), test.targets).items()))
     except OptisimError as error:
         say(f"the result with whole pixels was not computed: {error}")

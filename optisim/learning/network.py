@@ -31,6 +31,8 @@ STATISTICS = "batch_stats"
 # The arguments by which a model's `__call__` can ask whether it is training, and their values if it is.
 MODE_ARGUMENTS = {"train": True, "training": True, "is_training": True, "deterministic": False}
 IMAGES_PER_PASS = 1024
+# Validation is as exact as a test if that takes no more operations than this.
+QUICK_OPERATIONS = 1e10
 
 
 class Network:
@@ -287,8 +289,13 @@ class Network:
             raise OptisimError(f"{type(self.task).__name__}: metrics must give a dict of single numbers")
         return {prefix + name: float(value) for name, value in found.items()}
 
+    @cached_property
+    def test_operations(self) -> float:
+        return sum(self.ask(label, "test_operations") for label in self.optics)
+
     def validate(self, params: PyTree, split: Split) -> dict[str, float]:
-        return self.measure(self.simulated(params, split.inputs, draft=True), split.targets)
+        draft = self.test_operations > QUICK_OPERATIONS
+        return self.measure(self.simulated(params, split.inputs, draft=draft), split.targets)
 
     # Imperfections.
 

@@ -5,7 +5,6 @@
 F is the field of `diffraction` and `stack`, with each aperture's term averaged over its area.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, Literal
 

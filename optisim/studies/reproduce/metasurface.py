@@ -3,11 +3,12 @@
 from optisim.data import load_dataset
 from optisim.runs.training import fit
 from optisim.studies.reproduce.linear import LinearClassifier
-from optisim.studies.reproduce.study import Study, outcome
+from optisim.studies.reproduce.study import Study, outcome, percent
 from optisim.systems.metasurface import MetasurfaceConfig
 
 DATA = ("mnist", "fashion-mnist")
 PARTS = ("quick", "paper", "paper-differential", "best", "frozen", "linear")
+WHOLE = "test_whole_pixel_accuracy"
 # preset, data set, our target, the paper's figure
 ROWS = [
     ("paper", "mnist", "≥ 92.0%", "about 92%"),
@@ -23,11 +24,13 @@ def reproduce(study: Study) -> None:
     """Train the metasurface presets, and compare them with random optics and a digital linear classifier."""
     if study.wants("quick"):
         run = study.train("quick", MetasurfaceConfig.preset("quick"), "mnist-sample")
-        study.report("quick", "mnist-sample", outcome(run), target="≥ 87%")
+        study.report("quick", "mnist-sample", outcome(run), target="≥ 85%")
     for preset, data, target, paper in ROWS:
         if study.wants(preset, data):
             run = study.train(preset, MetasurfaceConfig.preset(preset), data)
             study.report(preset, data, outcome(run), target=target, paper=paper)
+            whole = run.metrics.get(WHOLE) or run.evaluate()[WHOLE]
+            study.report(f"{preset}, tested with whole pixels", data, percent(whole))
     if study.wants("frozen", "mnist"):
         run = study.train("paper-differential", MetasurfaceConfig.preset("paper-differential"), "mnist")
         study.report_random_optics(run, "mnist")

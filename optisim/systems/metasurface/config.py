@@ -1,6 +1,5 @@
 """A metasurface classifier's presets, and building it."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -144,12 +143,9 @@ class MetasurfaceConfig(MetasurfaceSettings):
     @classmethod
     def migrated(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Silicon's index at 10 µm was the default at any wavelength. It is dropped where silicon is opaque."""
-        defaults = {
-            field.name: field.default for field in dataclasses.fields(cls) if field.name in cls.presets["quick"]
-        }
         is_wrong = settings.get("index") == SILICON_INDEX and settings.get("wavelength_um", 10) < SILICON_OPAQUE_UM
         index = {"index": 0.0} if is_wrong and not settings.get("dispersion_per_um") else {}
-        return defaults | super().migrated(settings) | index
+        return super().migrated(settings) | index
 
     @property
     def loss_scale(self) -> float:

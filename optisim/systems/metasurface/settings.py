@@ -132,6 +132,7 @@ class MetasurfaceSettings(Detector, HardwareConfig):
         yield "layer_spacing_um", self.layers > 1 and not self.gaps_um, "there are several layers and no gaps_um"
         yield "wavelengths", self.bandwidth or (several_wavelengths and not self.colour), "there is a bandwidth"
         yield "bandwidth", self.wavelengths != 1 or not self.is_points, "it is sampled at two or more wavelengths"
+        yield "spectrum_weights", self.colour or len(self.spectrum_um) > 1, "there are several wavelengths"
         yield "line_shape", self.bandwidth, "there is a bandwidth"
         off_design = several_wavelengths or self.spectrum_um or self.colour or self.wavelength_error
         yield "dispersion_per_um", off_design, "there is a bandwidth or a wavelength_error"
@@ -225,7 +226,7 @@ class MetasurfaceSettings(Detector, HardwareConfig):
 
     @property
     def has_unit_readings(self) -> bool:
-        """Whether readings are scaled to about 1. The paper's bench, with any detector size, keeps the paper's units."""
+        """Whether readings are scaled to about 1. The paper's bench keeps its own units, with any detector size."""
         return bool(self.pixel_um or set(self._bench_parts) - {"detector_size_um"})
 
     @property
