@@ -15,6 +15,9 @@ from systems import FIVE
 
 import optisim
 from optisim.output.files import read_json, write_json
+from optisim.runs.folder import RunFolder
+from optisim.runs.run import stored_config
+from optisim.settings import read_toml
 
 pytestmark = pytest.mark.optimised
 
@@ -42,6 +45,13 @@ def test_a_run_of_format_2_opens_and_resumes_as_the_points_that_it_was(name, tmp
     expected, images = np.load(stored / "expected.npz")["test"], run.test_split().inputs[:20]
     np.testing.assert_allclose(run.scores(images), expected, atol=1e-4)
     assert resumed.metrics["test_accuracy"] == pytest.approx(run.metrics["test_accuracy"], abs=0.003)
+
+
+@pytest.mark.parametrize("run", ["format-1/metasurface", "format-2/metasurface"])
+def test_a_released_runs_settings_repeat_it_with_points(run):
+    stored = stored_config(RunFolder(folder := RELEASED.parent / run))
+    assert stored.is_points and type(stored).from_file("quick", read_toml(folder / "config.toml"), {}) == stored
+    assert type(stored).migrated({"index": 3.42, "wavelength_um": 0.532})["index"] == 0
 
 
 def test_a_released_checkpoint_resumes(cli, tmp_path):

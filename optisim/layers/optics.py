@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
@@ -15,11 +14,11 @@ from matplotlib.figure import Figure
 
 from optisim.errors import OptisimError, ShapeError
 from optisim.layers.conditions import Call, Conditions, current_conditions
-from optisim.layers.detector import Detector
+from optisim.layers.faults import Faults
 from optisim.memory import require_memory
 from optisim.output import figures
 from optisim.physics.numerics import is_on, matmul, rounded, salted, stuck
-from optisim.settings import Settings, imperfection
+from optisim.settings import Settings
 
 SHAPES = ("input_shape", "control_shape", "output_shape")
 
@@ -48,22 +47,6 @@ class Writer(NamedTuple):
 
 
 PHOTONS = Imperfection([10.0**power for power in range(8, 1, -1)])
-
-
-@dataclass(frozen=True, kw_only=True)
-class Faults(Detector):
-    """The imperfections of any optics whose controls run from 0 to 1."""
-
-    subjects = {"control_levels": "imperfections"}
-
-    control_levels: int = imperfection(0, "values that a control can take; 0 is continuous", at_least=0, at_most=2**24)
-    control_noise: float = imperfection(0.0, "standard deviation of each control's error", at_least=0)
-    stuck_fraction: float = imperfection(0.0, "share of the controls that are stuck at 0 or 1", at_least=0, at_most=1)
-
-    def check(self) -> None:
-        super().check()
-        if self.control_levels == 1:
-            raise OptisimError("control_levels must be 2 or more, or 0 for continuous controls")
 
 
 class PlainMethods(nn.Module):

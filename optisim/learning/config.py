@@ -17,7 +17,7 @@ from optisim.data import DataSpec
 from optisim.data.sources import SAMPLE, absolute_source
 from optisim.errors import OptisimError, unknown
 from optisim.hardware.protocol import SIMULATED
-from optisim.layers.optics import Faults
+from optisim.layers.faults import Faults
 from optisim.learning.loop import Training
 from optisim.settings import Need, setting
 from optisim.tasks import Classify, Task
@@ -78,9 +78,10 @@ class Config(Training):
     @classmethod
     def from_file(cls, preset: str, file: Mapping[str, Any], flags: Mapping[str, Any]) -> Self:
         """A preset under a file's settings under flags. A run's own `config.toml` carries what its preset gave it."""
-        config = cls.preset(preset, **{**file, **flags})
         if not file.keys() >= {"system", "data", "seed", "epochs", "schedule", "image_side", "validation_fraction"}:
-            return config
+            return cls.preset(preset, **{**file, **flags})
+        file = cls.migrated(file) if file.keys().isdisjoint(cls.before_format_3) else file
+        config = cls.preset(preset, **{**file, **flags})
         given = {name: value for name, value in file.items() if any(p.get(name) == value for p in cls.presets.values())}
         return dataclasses.replace(config, inherited={**config.inherited, **given})  # type: ignore[attr-defined]
 
