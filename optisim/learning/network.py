@@ -230,7 +230,10 @@ class Network:
             self.apply(params, inputs, conditions)
             return [(c.inputs, c.optics.drive(c.controls), c.frames, c.level) for c in conditions.calls]
 
-        arrays = (trace if stand_ins else self.program("calls", trace))(params, self.tables, inputs)
+        if stand_ins:
+            arrays = trace(params, self.tables, inputs)
+        else:
+            arrays = self.program("calls", trace)(self._with_responses(params, draft=False), self.tables, inputs)
         return [Call(label, *call) for label, call in zip(self.order, arrays, strict=True)]
 
     @property
@@ -240,7 +243,9 @@ class Network:
 
     def prepared(self, params: PyTree, *, draft: bool = False) -> PyTree:
         """The parameters, with what the optics compute once for all the batches of a test."""
+        return self._with_responses(self.each_optics("prepared", params), draft=draft)
 
+    def _with_responses(self, params: PyTree, *, draft: bool) -> PyTree:
         def responses(owns: PyTree, tables: PyTree, key: PRNGKeyArray) -> PyTree:
             found = {}
             for label, own in owns.items():
@@ -248,7 +253,6 @@ class Network:
                     found[label] = self.optics[label].response(own)
             return found
 
-        params = self.each_optics("prepared", params)
         slow = [label for label, optics in self.optics.items() if type(optics).response is not Optics.response]
         if owns := {label: own for label in slow if (own := self.split(self.own(label, params))[0])}:
             asked = draft, [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(owns)]

@@ -22,6 +22,7 @@ from optisim.physics.waves import Wave
 Field = Complex[Array, "_ _ _ _"]
 # For each number in an FFT and each complex product outside one: the operations of a matrix product that take as long.
 FFT_COST, PRODUCT_COST = 350, 120
+MOST_WRITTEN_OUT = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,11 +87,15 @@ class SpectralHop:
         """The function that carries a field. Its table has both axes, so it is made once for many fields."""
         table = jax.lax.collapse(einsum("rmpy,rnqx->mnpqyx", self.y, self.x), 0, 2)
 
+        def back(spectra: Any) -> Array:
+            return jnp.fft.ifft2(spectra)[..., : self.sites[0], : self.sites[1]]
+
         def carry(field: Array) -> Array:
             spectra = jax.lax.collapse(jnp.fft.fft2(field, table.shape[-2:]), 0, 2)
+            if len(spectra) > MOST_WRITTEN_OUT:
+                return back(einsum("ayx,apqyx->pqyx", spectra, table))
             # XLA's CPU reduction over a leading axis is several times slower than the sum written out.
-            summed = sum(spectrum * part for spectrum, part in zip(spectra, table, strict=True))
-            return jnp.fft.ifft2(summed)[..., : self.sites[0], : self.sites[1]]
+            return back(sum(spectrum * part for spectrum, part in zip(spectra, table, strict=True)))
 
         return carry
 

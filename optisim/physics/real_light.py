@@ -74,7 +74,7 @@ class Planner:
         self.space, self.sampled, shortest_um = space, samples > 0, float(spectrum.wavelength_um.min())
         # The intensity repeats along 1/λ no faster than the paths differ, to which each mask adds up to a wavelength.
         cycles = spectrum.span_per_um * (space.path_spread_um() + space.layers * spectrum.wavelength_um.max())
-        count = max(gauss_count(cycles, EXACT_ERROR) + 1, wavelengths + 1)
+        count = gauss_count(cycles, EXACT_ERROR) + 1 + wavelengths
         if min(count, len(spectrum.weight)) > MOST_WAVELENGTHS:
             raise ValueError(f"this bench would need over {MOST_WAVELENGTHS:,} wavelengths: narrow its spectrum")
         # One more for training, whose wavelengths then lie between those of a test.

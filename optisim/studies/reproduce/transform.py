@@ -16,19 +16,20 @@ from optisim.physics.regions import pixels
 from optisim.physics.spectrum import lines
 from optisim.studies.reproduce import independent
 
-WAVELENGTH_UM, PITCH_UM, LAYERS, PORTS = 0.532, 8.0, 4, 8
+WAVELENGTH_UM, PITCH_UM, APERTURE_UM, LAYERS, PORTS = 0.532, 20.0, 2.0, 4, 8
 SIDES = (16, 23, 32, 45, 64)
 STEPS_PER_EPOCH = 100
 TRAINING = Training(epochs=15, batch_size=1, learning_rate=0.2)
 
 
-def bench(side: int, gap: float = 2.0, pixel: float = 1.0) -> FreeSpace:
-    """Gapless layers of side² phases between planes of whole pixels, each about as wide as a speckle.
+def bench(side: int) -> FreeSpace:
+    """Layers of side² phases between planes of gapless pixels, each about as wide as a speckle.
 
-    Across each gap, an aperture's central lobe covers all of the next layer.
+    The apertures are narrow, so that each lights all of the next layer evenly. The gaps are the longest across which
+    the next layer still tells neighbouring apertures apart.
     """
-    gap_um, plane = gap * side * PITCH_UM**2 / WAVELENGTH_UM, pixels((PORTS, PORTS), pixel * gap * PITCH_UM)
-    return FreeSpace(plane, (side, side), PITCH_UM, PITCH_UM, plane, (gap_um,) * (LAYERS + 1))
+    gap_um, plane = side * PITCH_UM**2 / WAVELENGTH_UM, pixels((PORTS, PORTS), PITCH_UM)
+    return FreeSpace(plane, (side, side), PITCH_UM, APERTURE_UM, plane, (gap_um,) * (LAYERS + 1))
 
 
 def error(transfer: Any, target: np.ndarray) -> float:
@@ -50,7 +51,9 @@ def trained_phases(
         first, second = drawn * target.mean() / drawn.mean() - target
         return jnp.mean(first * second), np.nan
 
-    start = {"phase_rad": jnp.zeros((1, LAYERS, *space.shape))}
+    start = {
+        "phase_rad": jax.random.uniform(jax.random.key(training.seed), (1, LAYERS, *space.shape), maxval=2 * np.pi)
+    }
     plan, steps = plan_light(space, lines(WAVELENGTH_UM), samples=samples), np.zeros(STEPS_PER_EPOCH)
     problem = Problem(loss, start, steps, training, lambda _: {}, plan, stage=f"side-{space.shape[0]}")
     return problem.solve(checkpoints)["phase_rad"]
@@ -58,18 +61,18 @@ def trained_phases(
 
 def matrices(space: FreeSpace, phase_rad: Array) -> tuple[Any, np.ndarray]:
     """The bench's transfer matrix by optisim's test, and by the independent sum."""
-    gap_um, width_um = space.gaps_um[0], space.sources.width_um[0, 0]
+    gap_um = space.gaps_um[0]
     design = {
-        "source_um": grid_points((PORTS, PORTS), width_um, -gap_um),
+        "source_um": grid_points((PORTS, PORTS), PITCH_UM, -gap_um),
         "aperture_um": grid_points(space.shape, PITCH_UM),
-        "detector_um": grid_points((PORTS, PORTS), width_um, gap_um),
+        "detector_um": grid_points((PORTS, PORTS), PITCH_UM, gap_um),
         "phase_rad": np.float64(phase_rad),
         "surface_shape": space.shape,
         "wavelength_um": WAVELENGTH_UM,
         "layer_spacing_um": gap_um,
         "point_apertures": False,
-        **dict.fromkeys(("pitch_um", "aperture_width_um"), PITCH_UM),
-        **dict.fromkeys(("source_width_um", "detector_width_um"), width_um),
+        "aperture_width_um": APERTURE_UM,
+        **dict.fromkeys(("pitch_um", "source_width_um", "detector_width_um"), PITCH_UM),
     }
     own = jax.jit(transfer_matrix)(plan_light(space, lines(WAVELENGTH_UM)), jnp.exp(1j * phase_rad))[0]
     return own, independent.transfer_matrix({name: np.asarray(value) for name, value in design.items()})

@@ -51,21 +51,24 @@ class MetasurfaceConfig(MetasurfaceSettings):
         "slm": LED_BENCH
         | {
             "detection": "differential",
-            "pairs": 4,
-            "detector_pitch_um": 1000.0,
-            "logit_scale": 100.0,
-            "epochs": 40,
-            "batch_size": 1000,
-            "learning_rate": 0.2,
+            "pairs": 3,
+            "detector_pitch_um": 1550.0,
+            "logit_scale": 35.0,
+            "wavelengths": 2,
+            "epochs": 50,
+            "learning_rate": 0.35,
         },
         "slm-head": LED_BENCH
         | {
             "detection": "digital",
             "head": (256,),
             "detector_pitch_um": 1000.0,
-            "epochs": 40,
-            "batch_size": 1000,
+            "photons": 1e4,
+            "wavelengths": 1,
+            "shift_pixels": 1.0,
+            "epochs": 100,
             "learning_rate": 0.2,
+            "head_rate": 0.05,
         },
         "paper": POINTS | {"epochs": 30, "learning_rate": 0.2, "logit_scale": 50.0},
         "paper-differential": POINTS
