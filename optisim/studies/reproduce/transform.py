@@ -19,7 +19,7 @@ from optisim.studies.reproduce import independent
 WAVELENGTH_UM, PITCH_UM, APERTURE_UM, LAYERS, PORTS = 0.532, 20.0, 2.0, 4, 8
 SIDES = (16, 23, 32, 45, 64)
 STEPS_PER_EPOCH = 100
-TRAINING = Training(epochs=15, batch_size=1, learning_rate=0.2)
+TRAINING = Training(epochs=20, batch_size=1, learning_rate=0.2)
 
 
 def bench(side: int) -> FreeSpace:
