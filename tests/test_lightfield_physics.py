@@ -1,5 +1,6 @@
 import itertools
 import math
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -8,14 +9,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from references import central_difference, relative_error
+from scipy.stats import qmc
 
 from optisim import LightFieldConfig
+from optisim.hardware.protocol import Shapes
 from optisim.physics import lightfield
 from optisim.physics import polarization as pol
+from optisim.systems.lightfield.rig import LightFieldRig
 
 pytestmark = pytest.mark.optimised
 
 BENCH = lightfield.Bench(side=5, width_um=10.0, depth_um=9.0)
+POINTS = replace(BENCH, pixel_fill=0.0)
 
 
 def traced_rays(neuron_um, controls, share, shared_polarizers=False):
@@ -36,7 +41,7 @@ def traced_rays(neuron_um, controls, share, shared_polarizers=False):
 @pytest.mark.parametrize(("panels", "shared"), [(2, False), (3, False), (2, True)])
 def test_panels_match_rays_traced_one_by_one(rng, panels, shared):
     controls = rng.uniform(size=(panels, 5, 5))
-    ours = lightfield.transfer_matrix(lightfield.plan_panels(BENCH, panels, shared_polarizers=shared), controls)
+    ours = lightfield.transfer_matrix(lightfield.plan_panels(POINTS, panels, shared_polarizers=shared), controls)
     expected = traced_rays(BENCH.panel_neurons(panels), controls.ravel(), lambda d: np.maximum(0, 1 - d), shared)
     assert relative_error(ours, expected) < 1e-5
 
@@ -44,8 +49,80 @@ def test_panels_match_rays_traced_one_by_one(rng, panels, shared):
 @pytest.mark.parametrize("shared", [False, True])
 def test_loose_neurons_match_rays_traced_one_by_one(rng, shared):
     neuron_um, controls = BENCH.uniform_neurons(rng, 60), rng.uniform(size=60)
-    ours = lightfield.transfer_matrix(lightfield.plan_loose(BENCH, neuron_um, shared_polarizers=shared), controls)
+    ours = lightfield.transfer_matrix(lightfield.plan_loose(POINTS, neuron_um, shared_polarizers=shared), controls)
     assert relative_error(ours, traced_rays(neuron_um, controls, lambda d: d < 0.5, shared)) < 1e-5
+
+
+def traced_bundles(bench, neuron_um, controls, shared=False, panels=0):
+    """Rays from anywhere in a source to anywhere in a detector, past hard-edged cells. Panels have an opaque frame."""
+    pitch, side = bench.width_um / bench.side, bench.side
+    centres = pitch * (np.indices((side, side)).reshape(2, -1) - (side - 1) / 2)
+    offsets = bench.pixel_fill * pitch * (qmc.Sobol(4, seed=0).random(1024).reshape(-1, 2, 2, 1) - 0.5)
+    start, end = (centres + offsets).transpose(2, 1, 0, 3)[..., None]  # (y or x, ray, pair, neuron)
+    crossing = start + neuron_um[:, 2] / bench.depth_um * (end - start)
+    in_y, in_x = (np.abs(crossing - neuron_um.T[[1, 0], None, None]) < pitch / 2).astype(float)
+    turn = np.pi / 2 * controls.ravel()
+    summed = in_y * (turn if shared else np.log(np.sin(turn) ** 2)) @ in_x.mT
+    passed = (np.sin(summed) ** 2 if shared else np.exp(summed)) * (in_y @ in_x.mT >= panels)
+    along_y, along_x = end - start
+    angle = np.arctan(np.hypot(along_y, along_x.mT) / bench.depth_um)
+    light = np.cos(angle) ** 4 * (angle <= bench.field_of_view_rad / 2)
+    matrix, clear = (rays.mean(axis=0).reshape((side,) * 4).swapaxes(1, 2) for rays in (light * passed, light))
+    return matrix.reshape(side**2, -1) / clear.sum(axis=(0, 1)).max()
+
+
+# So deep that every ray is in the cone and of one brightness, which leaves the cells' shadows alone to compare.
+DEEP = replace(BENCH, depth_um=200.0)
+
+
+@pytest.mark.parametrize(
+    ("panels", "shared", "fill", "shift_um"),
+    [(1, False, 1, 0), (2, False, 1, 0), (3, False, 1, 0), (2, True, 0.7, 0), (3, False, 1, 1.5), (2, True, 0.7, 1.5)],
+)
+def test_panels_match_rays_from_anywhere_in_their_pixels(rng, panels, shared, fill, shift_um):
+    bench, controls = replace(DEEP, pixel_fill=float(fill)), rng.choice([0.05, 0.6, 1], (panels, 5, 5))
+    shifts, neuron_um = shift_um * rng.uniform(-1, 1, (panels, 2)), bench.panel_neurons(panels)
+    neuron_um[:, :2] += np.repeat(shifts, 25, axis=0)
+    array = lightfield.plan_panels(bench, panels, shared_polarizers=shared)
+    if shift_um:
+        array = jax.jit(lightfield.shifted_panels, static_argnums=1)(array, bench, shifts)
+    expected = traced_bundles(bench, neuron_um, controls, shared, panels)
+    assert relative_error(jax.jit(lightfield.transfer_matrix)(array, controls), expected) < 0.01
+
+
+def test_the_edge_of_the_cone_is_averaged_over_the_pixels():
+    clear = np.ones((2, 5, 5))
+    expected = traced_bundles(BENCH, BENCH.panel_neurons(2), clear)
+    assert relative_error(lightfield.transfer_matrix(lightfield.plan_panels(BENCH, 2), clear), expected) < 0.01
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_loose_neurons_shadow_is_exact_and_many_are_far_closer_than_with_one_ray(rng, shared):
+    def errors(count, *fills):
+        neuron_um, controls = DEEP.uniform_neurons(rng, count), rng.choice([0.05, 0.8], count)
+        expected = traced_bundles(DEEP, neuron_um, controls, shared)
+        for fill in fills:
+            array = lightfield.plan_loose(replace(DEEP, pixel_fill=float(fill)), neuron_um, shared_polarizers=shared)
+            yield np.linalg.norm(jax.jit(lightfield.transfer_matrix)(array, controls) - expected) / np.linalg.norm(
+                expected
+            )
+
+    assert next(errors(1, 1)) < 0.02
+    whole, points = errors(60, 1, 0)
+    assert whole < 0.3 * points
+
+
+def test_a_faultless_rig_has_the_devices_pixels(rng):
+    shapes, controls = Shapes((5, 5), (2, 5, 5), (5, 5)), jnp.asarray(rng.choice([0.0, 1], (2, 5, 5)))
+
+    def error(fill):
+        rig = LightFieldRig(replace(DEEP, pixel_fill=float(fill)), shapes, severity=0.0)
+        frames = jax.jit(rig.expected)(rig.faults, jnp.eye(25).reshape(25, 5, 5), controls).reshape(25, 25)
+        return relative_error(
+            (frames - 0.002) / 4, lightfield.transfer_matrix(lightfield.plan_panels(DEEP, 2), controls)
+        )
+
+    assert error(1) < 0.07 < error(0)
 
 
 def test_gradients_match_finite_differences_and_closed_cells_stay_finite(x64, rng):
@@ -53,6 +130,7 @@ def test_gradients_match_finite_differences_and_closed_cells_stay_finite(x64, rn
     for array, shape in (
         (lightfield.plan_panels(BENCH, 2), (2, 5, 5)),
         (lightfield.plan_loose(BENCH, BENCH.normal_neurons(rng)), (75,)),
+        (lightfield.plan_loose(BENCH, BENCH.normal_neurons(rng), shared_polarizers=True), (75,)),
     ):
         total = jax.jit(lambda controls, array=array: jnp.sum(weights * lightfield.transfer_matrix(array, controls)))
         controls, direction = rng.uniform(0.1, 0.9, shape), rng.normal(size=shape)

@@ -1,6 +1,8 @@
-"""Rays from a plane of point sources to a plane of detectors, through liquid-crystal neurons.
+"""Rays from a plane of sources to a plane of detectors, through liquid-crystal neurons.
 
-    T[i, o] = G[i, o] · Π transmission of the neurons that the ray crosses        G = cos⁴θ inside the cone
+    T[i, o] = G[i, o] · mean over the rays from pixel i to pixel o of Π transmission of the neurons crossed
+
+G is the mean of cos⁴θ inside the cone.
 
 A ray is a pair (source row, detector row) and a pair (source column, detector column). Ray tables have one
 axis for each pair, because where a ray crosses a plane in y depends on the first alone, and in x on the second.
@@ -18,10 +20,15 @@ from optisim.physics.diffraction import as_points
 from optisim.physics.grids import centred, grid_points
 from optisim.physics.numerics import matmul, pytree, require_shape, static
 from optisim.physics.polarization import malus
+from optisim.physics.ray_bundles import Bundles, plan_bundles, share_below
 from optisim.physics.sharding import split
 
 # The lowest transmission of a closed cell, which keeps its logarithm finite.
 DARKEST = 1e-7
+# The steps in which a loose neuron's share of a bundle is kept. Odd, since half a bundle could cancel the other half.
+SHARE_STEPS = 63
+# The points across a pixel over which G is averaged.
+GAIN_POINTS = 16
 
 
 @dataclass(frozen=True)
@@ -33,12 +40,19 @@ class Bench:
       width_um: the edge of each plane, in micrometres.
       depth_um: the distance between the two planes, in micrometres.
       field_of_view_rad: the full angle of each source's cone of light, in radians.
+      pixel_fill: the width of the sources and the detectors, as a share of their pitch. With 0, one ray joins their
+        centres. A regular panel then takes that ray to be one cell wide.
     """
 
     side: int = 32
     width_um: float = 92_800.0
     depth_um: float = 90_000.0
     field_of_view_rad: float = math.radians(70)  # the cone's full angle
+    pixel_fill: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.pixel_fill <= 1:
+            raise ValueError(f"pixel_fill must be from 0 to 1, not {self.pixel_fill}")
 
     @property
     def pitch_um(self) -> float:
@@ -49,14 +63,22 @@ class Bench:
         return np.repeat(centred(self.side), self.side), np.tile(centred(self.side), self.side)
 
     def gain(self, dy_cells: np.ndarray, dx_cells: np.ndarray) -> np.ndarray:
-        """The geometric gain G = cos⁴θ of a ray with this lateral offset, and 0 outside the cone."""
-        angle = np.arctan(np.hypot(dy_cells, dx_cells) * self.pitch_um / self.depth_um)
-        return np.cos(angle) ** 4 * (angle <= self.field_of_view_rad / 2)
+        """The geometric gain G between pixels with this lateral offset: the mean of cos⁴θ, or 0 outside the cone."""
+        points = GAIN_POINTS if self.pixel_fill else 1
+        steps = np.arange(1 - points, points)
+        aside, weight = self.pixel_fill * steps / points, (points - np.abs(steps)) / points**2
+
+        def along_x(dy: np.ndarray) -> np.ndarray:
+            angle = np.arctan(np.hypot(dy, np.add.outer(dx_cells, aside)) * self.pitch_um / self.depth_um)
+            return (np.cos(angle) ** 4 * (angle <= self.field_of_view_rad / 2)) @ weight
+
+        return np.stack([along_x(np.add.outer(dy_cells, [dy])) for dy in aside], axis=-1) @ weight
 
     def ray_gain(self) -> np.ndarray:
         """G for every ray, scaled so that a detector reads at most 1 with all sources on and all cells open."""
         source, detector = self.pairs()
-        gain = self.gain((detector - source)[:, None], detector - source)
+        apart, offsets = np.abs(detector - source).astype(int), np.arange(self.side)
+        gain = self.gain(offsets[:, None], offsets)[np.ix_(apart, apart)]
         return gain / gain.reshape((self.side,) * 4).sum(axis=(0, 2)).max()
 
     def panel_depths(self, panels: int) -> np.ndarray:
@@ -71,7 +93,8 @@ class Bench:
     def absolute_gain(self) -> float:
         """The factor that turns T into a fraction of the polarised power that a Lambertian source emits in its cone."""
         on_axis = (self.pitch_um / self.depth_um) ** 2 / (np.pi * np.sin(self.field_of_view_rad / 2) ** 2)
-        return float(on_axis / self.ray_gain().max())
+        straight = self.gain(np.zeros(1), np.zeros(1))[0]
+        return float(on_axis * (self.pixel_fill or 1) ** 2 * straight / self.ray_gain().max())
 
     def panel_neurons(self, panels: int) -> np.ndarray:
         shape = (self.side, self.side)
@@ -91,46 +114,76 @@ class Bench:
 
 @pytree
 class Panels:
-    """Regular panels. A ray is one cell wide, so it shares its light between the cells that it overlaps."""
+    """Regular panels, as the cells on each path along y and x, and the `bundles` that share their light between paths.
 
-    gain: Float[Array, "pairs pairs"]
-    in_y: Float[Array, "panels pairs side"]
-    in_x: Float[Array, "panels pairs side"]
+    Without bundles each pair is one path: a ray one cell wide, which shares its light between the cells it overlaps.
+    """
+
+    first_row_gain: Float[Array, "side pairs"]
+    in_y: Float[Array, "panels paths side"]
+    in_x: Float[Array, "panels paths side"]
     leakage: float = static()
     shared_polarizers: bool = static()
+    bundles: tuple[Bundles, Bundles] | None = None
+
+    @property
+    def gain(self) -> Float[Array, "pairs pairs"]:
+        """G. Every row of sources has the first row's, by its distance from the detectors' row."""
+        rows = np.arange(len(self.first_row_gain))
+        return jnp.asarray(self.first_row_gain)[split(np.abs(rows[:, None] - rows).ravel())]
 
     @property
     def control_shape(self) -> tuple[int, ...]:
         return len(self.in_y), self.in_y.shape[-1], self.in_x.shape[-1]
 
-    def along_rays(self, controls: Array) -> Array:
+    def along_paths(self, controls: Array, down: Array, across: Array) -> Array:
         if self.shared_polarizers:
-            return malus(sum(map(sample_panel, controls, self.in_y, self.in_x)), self.leakage)
-        return math.prod(map(sample_panel, malus(controls, self.leakage), self.in_y, self.in_x))  # type: ignore[return-value,arg-type]
+            return malus(sum(map(sample_panel, controls, down, across)), self.leakage)
+        return math.prod(map(sample_panel, malus(controls, self.leakage), down, across))  # type: ignore[return-value,arg-type]
+
+    def along_rays(self, controls: Array) -> Array:
+        if self.bundles is None:
+            return self.along_paths(controls, self.in_y, self.in_x)
+        # Rows are quicker to gather than columns, so the table starts transposed.
+        (y, x), transposed = self.bundles, self.along_paths(controls.mT, self.in_x, self.in_y)
+        return split(y).mean(split(x).mean(transposed).T)
 
 
 @pytree
 class LooseNeurons:
-    """Square cells at any positions, as a list of which ray crosses which neuron, sorted by ray."""
+    """Square cells at any positions, as a list of which bundle of rays crosses which neuron, sorted by bundle.
+
+    Each neuron covers an exact share of a bundle, and is taken to do so independently of the others. `crossed` indexes
+    a table with a row for each neuron and a column for each of the `steps` of that share.
+    """
 
     gain: Float[Array, "pairs pairs"]
     ray: Int[Array, " crossings"]
-    neuron: Int[Array, " crossings"]
+    crossed: Int[Array, " crossings"]
+    steps: int = static()
     control_shape: tuple[int, ...] = static()
     leakage: float = static()
     shared_polarizers: bool = static()
 
-    def summed(self, per_neuron: Array) -> Array:
-        crossed = per_neuron.at[self.neuron].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    def summed(self, table: Array) -> Array:
+        crossed = table.ravel().at[self.crossed].get(mode="promise_in_bounds", wrap_negative_indices=False)
         total = jax.ops.segment_sum(
             split(crossed), split(self.ray), self.gain.size, indices_are_sorted=True, mode="promise_in_bounds"
         )
         return total.reshape(self.gain.shape)
 
+    def product(self, factors: Array) -> Array:
+        """The mean over each bundle of the product of the factors of the neurons that a ray crosses."""
+        share = np.arange(1, self.steps + 1) / self.steps
+        return jnp.exp(self.summed(jnp.log(1 - share + share * factors[:, None])))
+
     def along_rays(self, controls: Array) -> Array:
-        if self.shared_polarizers:
+        if not self.shared_polarizers:
+            return self.product(malus(controls, max(self.leakage, DARKEST)))
+        if self.steps == 1:
             return malus(self.summed(controls), self.leakage)
-        return jnp.exp(self.summed(jnp.log(malus(controls, max(self.leakage, DARKEST)))))
+        # sin²(π Σc/2) = (1 − Re Π exp(iπc))/2, which is a product again.
+        return self.leakage + (1 - self.leakage) * (1 - self.product(jnp.exp(1j * jnp.pi * controls)).real).clip(0) / 2
 
 
 NeuronArray = Panels | LooseNeurons
@@ -150,6 +203,15 @@ def sample_panel(
     return matmul(in_y, matmul(values, jnp.transpose(in_x)))
 
 
+def _paths(bench: Bench, crossing_cells: Array | np.ndarray) -> tuple[Array, Bundles | None]:
+    """Along one axis, each path's weights on each panel's cells, and the bundles if the pixels have a width."""
+    if not bench.pixel_fill:
+        return crossing_weights(crossing_cells, bench.side), None
+    index, depths = crossing_cells + (bench.side - 1) / 2, bench.panel_depths(len(crossing_cells))
+    cells, bundles = plan_bundles(index, depths, bench.pixel_fill, bench.side)
+    return jnp.asarray(cells[..., None] == np.arange(bench.side), float), bundles
+
+
 def plan_panels(bench: Bench, panels: int, *, leakage: float = 0.0, shared_polarizers: bool = False) -> Panels:
     """Trace the rays through liquid-crystal panels that are evenly spaced between the sources and the detectors.
 
@@ -165,8 +227,9 @@ def plan_panels(bench: Bench, panels: int, *, leakage: float = 0.0, shared_polar
     """
     if panels < 1:
         raise ValueError(f"panels must be at least 1, not {panels}")
-    weights = crossing_weights(bench.crossings(panels), bench.side)
-    return Panels(jnp.asarray(bench.ray_gain()), weights, weights, leakage, shared_polarizers)
+    weights, bundles = _paths(bench, bench.crossings(panels))
+    both = (bundles, bundles) if bundles else None
+    return Panels(jnp.asarray(bench.ray_gain()[: bench.side]), weights, weights, leakage, shared_polarizers, both)
 
 
 def shifted_panels(array: Panels, bench: Bench, shift_um: Float[Array, "panels 2"]) -> Panels:
@@ -180,9 +243,9 @@ def shifted_panels(array: Panels, bench: Bench, shift_um: Float[Array, "panels 2
     require_shape("shift_um", shift_um, len(array.in_y), 2)
     if array.control_shape[1] != bench.side:
         raise ValueError(f"the panels have {array.control_shape[1]} cells a side, but the bench has {bench.side}")
-    crossing = bench.crossings(len(shift_um))
-    in_x, in_y = (crossing_weights(crossing - shift[:, None] / bench.pitch_um, bench.side) for shift in shift_um.T)
-    return replace(array, in_y=in_y, in_x=in_x)
+    crossing = jnp.asarray(bench.crossings(len(shift_um)))
+    (in_x, x), (in_y, y) = (_paths(bench, crossing - shift[:, None] / bench.pitch_um) for shift in shift_um.T)
+    return replace(array, in_y=in_y, in_x=in_x, bundles=(y, x) if y and x else None)
 
 
 def plan_loose(
@@ -201,18 +264,25 @@ def plan_loose(
     depth_um = as_points(neuron_um)[0][:, 2]
     if depth_um.min() < 0 or depth_um.max() > bench.depth_um:
         raise ValueError(f"neurons must lie between the sources at z = 0 and the detectors at {bench.depth_um:g} µm")
-    gain, (source, detector) = bench.ray_gain(), bench.pairs()
-    rays = []
-    for x, y, z in np.asarray(neuron_um, np.float64) / [bench.pitch_um, bench.pitch_um, bench.depth_um]:
+    gain, (source, detector), fill = bench.ray_gain(), bench.pairs(), bench.pixel_fill
+    steps, lit = SHARE_STEPS if fill else 1, gain.ravel() > 0
+
+    def covered(aside: np.ndarray, z: float) -> tuple[np.ndarray, np.ndarray]:
+        near = np.flatnonzero(np.abs(aside) < (1 + fill) / 2)
+        return near, share_below(0.5 - np.abs(aside[near]), z, fill) if fill else np.ones(len(near))
+
+    rays, entries = [], []
+    for i, (x, y, z) in enumerate(np.asarray(neuron_um, np.float64) / [bench.pitch_um, bench.pitch_um, bench.depth_um]):
         crossing = (1 - z) * source + z * detector
-        in_y, in_x = (np.flatnonzero(np.abs(crossing - centre) < 0.5) for centre in (y, x))
+        (in_y, share_y), (in_x, share_x) = covered(crossing - y, z), covered(crossing - x, z)
         crossed = (in_y[:, None] * len(source) + in_x).ravel().astype(np.int32)
-        rays.append(crossed[gain.ravel()[crossed] > 0])
-    ray, neuron = np.concatenate(rays), np.repeat(np.arange(len(rays), dtype=np.int32), list(map(len, rays)))
-    order = np.argsort(ray, kind="stable")
-    return LooseNeurons(
-        jnp.asarray(gain), jnp.asarray(ray[order]), jnp.asarray(neuron[order]), (len(rays),), leakage, shared_polarizers
-    )
+        step = np.rint(steps * np.outer(share_y, share_x)).ravel().astype(np.int32)
+        kept = lit[crossed] & (step > 0)
+        rays.append(crossed[kept])
+        entries.append(i * steps + step[kept] - 1)
+    order = np.argsort(ray := np.concatenate(rays), kind="stable")
+    listed = jnp.asarray(ray[order]), jnp.asarray(np.concatenate(entries)[order])
+    return LooseNeurons(jnp.asarray(gain), *listed, steps, (len(rays),), leakage, shared_polarizers)
 
 
 def rays_to_matrix(rays: Float[Array, "pairs pairs"]) -> Float[Array, "sources detectors"]:
@@ -227,7 +297,8 @@ def transfer_matrix(array: NeuronArray, controls: Float[ArrayLike, "*cells"]) ->
 
         T[i, o] = G[i, o] · Π_k malus(c_k),  or with shared polarisers  G[i, o] · malus(Σ_k c_k)
 
-    Here k runs over the neurons on the ray from source i to detector o, and G ∝ cos⁴θ inside the source's cone.
+    Here k runs over the neurons on a ray from source i to detector o, and G ∝ cos⁴θ inside the source's cone. Each
+    factor is a mean over the rays between the two pixels, which for loose neurons neglects how their shadows overlap.
 
     Args:
       array: from `plan_panels` or `plan_loose`.

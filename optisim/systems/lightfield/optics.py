@@ -62,7 +62,9 @@ class LightFieldOptics(Optics):
         """Peak memory: a few arrays over all rays for each layer and channel, and a loose array's ray crossings."""
         config = self.settings
         for_each_ray = 50 + 24 * self.colours * config.layers / processes() + 200 * bool(config.hardware)
-        crossings = 0 if config.panels else len(self.neuron_um) * config.image_side**2
+        if config.pixel_fill and config.misalignment_um and config.panels > 2:
+            for_each_ray += 110 * self.colours * config.layers  # room for every path that the moving panels could make
+        crossings = 0 if config.panels else len(self.neuron_um) * (config.image_side * (1 + config.pixel_fill)) ** 2
         return float(config.image_side) ** 4 * for_each_ray + 50 * crossings
 
     def plan(self) -> lightfield.NeuronArray:
@@ -84,6 +86,7 @@ class LightFieldOptics(Optics):
         shifts = Imperfection([self.settings.bench.pitch_um * cells for cells in (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1)])
         return {
             **({"misalignment_um": shifts} if self.settings.panels else {}),
+            "pixel_fill": Imperfection((0.9, 0.7, 0.5), off=1, random=False, replan=True),
             "stuck_fraction": super().imperfections()["stuck_fraction"],
             "drive_bits": Imperfection((8, 6, 5, 4, 3, 2, 1), random=False),
             "photons": PHOTONS,
@@ -94,7 +97,7 @@ class LightFieldOptics(Optics):
         return lightfield.transfer_matrix(self.tables, controls)
 
     def _imperfect_transfer(self, controls: Array) -> Array:
-        array, config, (placing, sticking, _) = self.tables, self.settings, jax.random.split(self.key, 3)
+        array, config, (placing, sticking, _) = self.tables, self.current, jax.random.split(self.key, 3)
         if config.panels and is_on(shift_um := self.size("misalignment_um")):
             angle = jax.random.uniform(placing, (config.panels,), maxval=2 * jnp.pi)
             array = lightfield.shifted_panels(
@@ -147,7 +150,7 @@ class LightFieldOptics(Optics):
 
     def throughput(self, inputs: Array, controls: Array) -> tuple[int, Array]:
         passed = self.light(inputs, controls).sum() / jnp.maximum(inputs.sum(), 1e-30)
-        return 1, self.settings.bench.absolute_gain() * passed
+        return 1, self.current.bench.absolute_gain() * passed
 
     def simulated_rig(self, params: PyTree, seed: int, severity: float) -> LightFieldRig:
         loose_um = None if self.settings.panels else self.neuron_um

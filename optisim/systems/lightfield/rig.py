@@ -17,6 +17,7 @@ from optisim.layers.lightfield import each_colour
 from optisim.physics.grids import grid_points
 from optisim.physics.lightfield import Bench, plan_loose, rays_to_matrix
 from optisim.physics.numerics import einsum, matmul
+from optisim.physics.ray_bundles import as_interpolated
 
 # Full scale is a quarter of the light that arrives with every source on and every cell open.
 EXPOSURE = 4.0
@@ -74,12 +75,13 @@ class LightFieldRig(SimulatedRig):
     def _crossings(
         self, rng: np.random.Generator, depth: float, source: np.ndarray, direction: np.ndarray
     ) -> np.ndarray:
-        """The row and column at which each ray meets a misplaced panel."""
+        """The row and column at which to interpolate a misplaced panel, for its mean over each bundle of rays."""
         turn, shift = self._pose(rng)
         axes = turn.as_matrix()
         start, heading = (source - shift - [0, 0, depth * self.bench.depth_um]) @ axes, direction @ axes
         hit = start[:, None, :2] - (start[:, None, 2] / heading[..., 2])[..., None] * heading[..., :2]
-        return np.moveaxis(hit[..., ::-1], -1, 0) / self.bench.pitch_um + (self.bench.side - 1) / 2
+        index = np.moveaxis(hit[..., ::-1], -1, 0) / self.bench.pitch_um + (self.bench.side - 1) / 2
+        return as_interpolated(index, depth, self.bench.pixel_fill)
 
     def expected(self, faults: PyTree, inputs: Array, controls: Array) -> Array:
         drive = jnp.clip(in_steps(controls, 8) + faults["cell_offset"], 1e-4, 1) ** faults["cell_gamma"]
@@ -89,7 +91,7 @@ class LightFieldRig(SimulatedRig):
         def shine(colour: int, shown: Array, cells: Array) -> Array:
             transfer = faults["light"]
             if self.loose:
-                transfer *= rays_to_matrix(jnp.exp(faults["neurons"].summed(jnp.log(0.01 + 0.99 * cells))))
+                transfer *= rays_to_matrix(faults["neurons"].product(0.01 + 0.99 * cells))
             else:
                 for panel, crossing in zip(cells, faults["crossing"], strict=True):
                     # Outside its cells, a panel is an opaque frame.

@@ -30,6 +30,7 @@ class LightFieldSettings(Detector, HardwareConfig):
         "method": "hardware",
     }
     outline = ("array", "image_side", "layers", "task", "width_um", "depth_um")
+    before_format_3 = {"pixel_fill": 0.0}
 
     image_side: int = setting(32, "resolution: cells per side of every plane; images are resized to it", at_least=4)
     array: Literal["regular-2", "regular-3", "normal-3", "uniform", "custom"] = setting(
@@ -59,6 +60,12 @@ class LightFieldSettings(Detector, HardwareConfig):
     depth_um: float = setting(Bench.depth_um, "distance from the display to the camera's screen", above=0)
     field_of_view_rad: float = setting(
         Bench.field_of_view_rad, "full angle of a pixel's cone of light", above=0, at_most=math.pi
+    )
+    pixel_fill: float = imperfection(
+        Bench.pixel_fill,
+        "width of the display's and the camera's pixels over their pitch; 0 is one ray between their centres",
+        at_least=0,
+        at_most=1,
     )
     leakage: float = imperfection(0.0, "share of the light that crossed polarisers pass", at_least=0, below=1)
     shared_polarizers: bool = setting(False, "enclose all cells in one pair of polarisers, so that rotations add")
@@ -119,4 +126,4 @@ class LightFieldSettings(Detector, HardwareConfig):
 
     @property
     def bench(self) -> Bench:
-        return Bench(self.image_side, self.width_um, self.depth_um, self.field_of_view_rad)
+        return Bench(self.image_side, self.width_um, self.depth_um, self.field_of_view_rad, self.pixel_fill)

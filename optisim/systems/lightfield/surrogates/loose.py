@@ -32,8 +32,11 @@ class LooseSurrogate(LightFieldSurrogate):
         return cells | {"shift": (3,), "warp": (3, 3), "offset": (len(self.position), 2), "darkest": (), "sharpen": ()}
 
     def planes(self, z: PyTree, controls: Array) -> Array:
-        darkest = 0.02 * jnp.exp(z["darkest"])
-        absorbance = jnp.log(darkest + jnp.abs(self.cells(z, controls, z["curve"]))) * (1 + 0.2 * z["size"])
+        # A dark cell stops a single ray, but only a part of the bundle between two pixels that have a width.
+        passing = 0.15 * self.bench.pixel_fill
+        darkest = (0.02 + passing) * jnp.exp(z["darkest"])
+        cell = (1 - passing) * jnp.abs(self.cells(z, controls, z["curve"]))
+        absorbance = jnp.log(darkest + cell) * (1 + 0.2 * z["size"])
         moved = (
             self.position
             + z["shift"]

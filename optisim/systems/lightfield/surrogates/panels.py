@@ -11,6 +11,7 @@ from optisim.hardware.surrogate import block_dither
 from optisim.physics.grids import centred
 from optisim.physics.lightfield import Bench, crossing_weights, sample_panel
 from optisim.physics.numerics import matmul
+from optisim.physics.ray_bundles import as_interpolated
 from optisim.systems.lightfield.surrogates.alignment import ORIENTATIONS, best_shift, oriented
 from optisim.systems.lightfield.surrogates.shared import KNOTS, LightFieldSurrogate
 
@@ -72,7 +73,8 @@ class PanelSurrogate(LightFieldSurrogate):
         for i, depth in enumerate(self.bench.panel_depths(self.panels)):
             slope = jnp.array([1 - depth, depth]) + 0.03 * z["slope"][i]
             crossing = matmul(slope, np.stack([source, detector])) - z["shift"][i][:, None]
-            in_y, in_x = crossing_weights(jnp.clip(crossing, -(side + 1) / 2, (side + 1) / 2), side + 2)
+            index = as_interpolated(jnp.clip(crossing + (side + 1) / 2, 0, side + 1), depth, self.bench.pixel_fill)
+            in_y, in_x = crossing_weights(index - (side + 1) / 2, side + 2)
             # Leakage grows with the squared angle, a sum over y and x: two more columns of the same product.
             leak = 0.2 * z["leak"][i]
             right = jnp.concatenate([matmul(planes[i], in_x.T), leak * flat.T, leak * steep.T])
