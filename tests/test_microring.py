@@ -15,6 +15,7 @@ from references import central_difference, relative_error
 import optisim
 from optisim import MicroringConfig, OptisimError
 from optisim.data import Split
+from optisim.layers.conditions import Conditions
 from optisim.layers.convolution import convolve
 from optisim.layers.microring import OnBanks, RingConv, RingDense, convert, count_unreached
 from optisim.layers.ring_chip import RingChip
@@ -175,6 +176,19 @@ class Recurrent(nn.Module):
 
         scan = nn.scan(step, variable_broadcast="params", split_rngs={"params": False}, in_axes=1, out_axes=1)
         return scan(self.dense(2, name="dense"), jnp.zeros((len(x), 2)), x)[1]
+
+
+def test_a_prepared_calibration_serves_only_its_own_kernel_and_chip(rng):
+    banks = MicroringConfig(programming="ring-by-ring", heater_bias_mw=0.5).optics((9,), 2)
+    x, (kernel, other) = np.eye(9, dtype=np.float32), jnp.asarray(rng.uniform(-1, 1, (2, 9, 2)), float)
+    plain = {"params": {"kernel": kernel}}
+    prepared = {"params": banks.prepared(plain["params"])}
+    found = []
+    for conditions, controls in ((Conditions(), None), (Conditions(), other), (Conditions(KEY, new_device=True), None)):
+        with conditions.set():
+            found.append(banks.apply(prepared, x, controls))
+            np.testing.assert_array_equal(found[-1], banks.apply(plain, x, controls))
+    assert relative_error(found[2], found[0]) > 1e-4  # the heaters are too weak to undo each chip's scatter
 
 
 def test_rings_run_in_a_scan_and_unreached_weights_are_counted_with_no_callback(rng):

@@ -135,9 +135,8 @@ class RingChip(Settings):
     def weights_at(self, heater_mw: Array, scatter_rad: Array, *, balanced: bool = True, bits: Any = None) -> Array:
         """What banks give for these heater powers, differentiably, with the drivers' steps and the drift."""
         detuning = self.detuning_rad(self.stepped(heater_mw, bits), scatter_rad)
-        return microring.bank_weights(
-            self.bank(), detuning + self.shift_rad(self.drift_k * self.drift_um_per_k), balanced=balanced
-        )
+        drift = self.shift_rad(self.drift_k * self.drift_um_per_k)
+        return microring.bank_weights(self.bank(), detuning + drift, balanced=balanced)
 
     @partial(jax.jit, static_argnames=("self", "balanced"))
     def program(self, target: Float[Array, "banks rings"], scatter_rad: Array, *, balanced: bool = True) -> Programmed:
@@ -168,9 +167,8 @@ class RingChip(Settings):
             return jax.lax.map(lambda pair: calibrated(*pair), (target, guess), batch_size=BANKS_AT_ONCE)
 
         def retried(side: Array, detuning: Array) -> Array:
-            other = from_guess(
-                jnp.where(jnp.abs(error(detuning)).max(1, keepdims=True) > REACHED, side * alone, detuning)
-            )
+            stalled = jnp.abs(error(detuning)).max(axis=1, keepdims=True) > REACHED
+            other = from_guess(jnp.where(stalled, side * alone, detuning))
             better = jnp.abs(error(other)).max(axis=1) < jnp.abs(error(detuning)).max(axis=1)
             return jnp.where(better[:, None], other, detuning)
 
@@ -226,20 +224,19 @@ class RingChip(Settings):
             share = straight_through(share, jnp.clip(rounded(share, step), -1, 1))
         return self.weight_range * share, largest / self.weight_range
 
-    def realise(
-        self, kernel: Array, layer: int = 0, unseen_rad: Any = None, bits: Any = None
-    ) -> tuple[Array, Programmed]:
-        """The kernel that the calibrated chip applies, by a straight-through estimator, and the banks' programming.
-
-        `unseen_rad` moves the resonances after calibration, and `bits` replaces `tuning_bits`. Both may be traced.
-        """
-        target, gain = self.targets(kernel)
-        scatter_rad = self.scatter_rad(len(target), layer)
+    def calibrate(self, kernel: Array, layer: int = 0) -> Programmed:
+        """Program the banks of a signed kernel. Each `layer` has its own fabrication scatter."""
+        target = jax.lax.stop_gradient(self.targets(kernel)[0])
         # Calibration compiles once for each chip, and does not depend on how the targets were rounded.
         rings = self.replace(weight_bits=RingChip.weight_bits, scale_weights=True)
-        programmed = rings.program(jax.lax.stop_gradient(target), scatter_rad)
-        if unseen_rad is not None:
-            programmed = programmed._replace(
-                weights=self.weights_at(programmed.heater_mw, scatter_rad + unseen_rad, bits=bits)
-            )
-        return self.from_banks(gain * straight_through(target, programmed.weights), kernel.shape), programmed
+        return rings.program(target, self.scatter_rad(len(target), layer))
+
+    def as_realised(self, kernel: Array, weights: Float[Array, "banks rings"]) -> Array:
+        """The kernel that banks with these ring weights apply, by a straight-through estimator."""
+        target, gain = self.targets(kernel)
+        return self.from_banks(gain * straight_through(target, weights), kernel.shape)
+
+    def realise(self, kernel: Array, layer: int = 0) -> tuple[Array, Programmed]:
+        """The kernel that the calibrated chip applies, and the banks' programming."""
+        programmed = self.calibrate(kernel, layer)
+        return self.as_realised(kernel, programmed.weights), programmed

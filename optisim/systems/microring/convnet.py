@@ -1,6 +1,6 @@
 """The plain CNN that is pruned and then put onto rings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import flax.linen as nn
 from jaxtyping import Array, Float
@@ -18,18 +18,11 @@ class ConvNet(nn.Module):
 
     @nn.compact
     def __call__(
-        self,
-        images: Float[Array, "batch height width channels"],
-        gates: Sequence[Array] | None = None,
-        products: Sequence[Callable] | None = None,
+        self, images: Float[Array, "batch height width channels"], gates: Sequence[Array] | None = None
     ) -> Float[Array, "batch classes"]:
-        """`gates` multiply each layer's feature maps, by example and kernel; pruning differentiates by them.
-
-        `products` replace the layers' convolutions.
-        """
-        x = images
+        """`gates` multiply each layer's feature maps, by example and kernel; pruning differentiates by them."""
+        x, product = images, convolve_and_pool if self.fused else convolve
         for i, count in enumerate(self.kernels):
-            product = products[i] if products else convolve_and_pool if self.fused else convolve
             x = nn.Conv(count, (self.kernel_size,) * 2, conv_general_dilated=product, name=f"Conv_{i}")(x)
             x = nn.relu(x if self.fused else pooled(x))
             x = x if gates is None else x * gates[i][:, None, None]

@@ -2,26 +2,27 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Literal
 
 import flax.linen as nn
 import jax
 import numpy as np
 import optax
+from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, PyTree
 from matplotlib.figure import Figure
 
 from optisim.console import say
 from optisim.data import Dataset, Split
 from optisim.errors import OptisimError
-from optisim.layers.convolution import pooled
+from optisim.layers.convolution import convolve_and_pool, pooled
 from optisim.layers.ring_chip import RingChip
 from optisim.learning.loop import MAX_EPOCHS, Problem
 from optisim.learning.model import Inventory, Model, count_values
 from optisim.learning.network import Metrics, Network
 from optisim.learning.trainer import Trained, Trainer
-from optisim.systems.microring.convnet import ConvNet
-from optisim.systems.microring.optics import CalibratedBanks, HeaterBanks, heater_table
+from optisim.systems.microring.optics import BiasedBanks, HeaterBanks, heater_table
 from optisim.systems.microring.pruning import kernel_counts, prune, taylor_importance
 from optisim.systems.microring.settings import MicroringSettings
 from optisim.systems.power import device_counts
@@ -44,25 +45,24 @@ class RingCNN(Model):
 
     @nn.compact
     def __call__(self, images: Float[Array, "batch height width 1"]) -> Float[Array, "batch classes"]:
-        config, on_heaters = self.settings, self.convolutions == "heaters"
-        kernels = (config.keep_kernels or config.kernels[0],) if on_heaters else config.kernels
-        kernels = kernels if self.is_initializing() else kernel_counts(self.variables["params"])
-        network = ConvNet(kernels, self.classes, config.kernel_size, fused=True)
-        nn.share_scope(self, network)
-        products, shape = [], images.shape[1:]
-        for i, count in enumerate(kernels * (self.convolutions != "digital")):
-            kernel_shape = (config.kernel_size, config.kernel_size, shape[2], count)
-            if on_heaters:
-                optics: Any = HeaterBanks(config.part(RingChip), shape[:2], kernel_shape, name="heaters")
-            else:
-                optics = CalibratedBanks(config, shape, kernel_shape, True, f"Conv_{i}", name=f"banks_{i}")
-            product = self._behind_heaters if on_heaters else CalibratedBanks.__call__
-            products.append(lambda x, kernel, *_, optics=optics, product=product, **__: product(optics, x, kernel))
-            shape = optics.output_shape
+        config, x = self.settings, images
+        kernels = (config.keep_kernels or config.kernels[0],) if self.convolutions == "heaters" else config.kernels
         with jax.default_matmul_precision("highest"):
-            return network(images, products=products)
+            for i, count in enumerate(kernels if self.is_initializing() else kernel_counts(self.variables["params"])):
+                x = nn.relu(self._pooled_convolution(x.shape[1:], count, f"Conv_{i}")(x))
+            return nn.Dense(self.classes, name="Dense_0")(x.reshape(len(x), -1))
 
-    def _behind_heaters(self, optics: HeaterBanks, images: Array, kernel: Array) -> Array:
+    def _pooled_convolution(self, input_shape: tuple[int, ...], count: int, name: str) -> nn.Module:
+        window = (self.settings.kernel_size,) * 2
+        kernel_shape = (*window, input_shape[2], count)
+        if self.convolutions == "digital":
+            return nn.Conv(count, window, conv_general_dilated=convolve_and_pool, name=name)
+        if self.convolutions == "calibrated":
+            return BiasedBanks(self.settings, input_shape, kernel_shape, pool=True, name=name)
+        heaters = HeaterBanks(self.settings.part(RingChip), input_shape[:2], kernel_shape, name="heaters")
+        return nn.Conv(count, window, conv_general_dilated=partial(self._behind_heaters, heaters), name=name)
+
+    def _behind_heaters(self, optics: HeaterBanks, images: Array, kernel: Array, *_: Any, **__: Any) -> Array:
         banks: Any = self.get_variable("params", "banks") or optics.controls_for(kernel)
         return pooled((optics(images[..., 0], banks["controls"]) - 0.5) * (2 * kernel[..., 0].size) * banks["gain"])
 
@@ -89,12 +89,8 @@ class RingCNN(Model):
 
     def pruning_stages(self, trainer: Trainer) -> Iterator[tuple[PyTree, PyTree]]:
         """The digital network at each size, before and after its fine-tuning."""
-        config, count, train, digital = (
-            self.settings,
-            sum(self.settings.kernels),
-            trainer.data.train,
-            self.digital(trainer.network),
-        )
+        config, train, digital = self.settings, trainer.data.train, self.digital(trainer.network)
+        count = sum(config.kernels)
         params = self.first_problem(trainer).solve(trainer.checkpoints)
         yield params, params
         while config.keep_kernels and count > config.keep_kernels:
@@ -106,9 +102,8 @@ class RingCNN(Model):
             if count == config.keep_kernels:
                 # The last few kernels must change a lot to do the work of all, and they are cheap to train.
                 changes |= {"epochs": min(6 * config.epochs, MAX_EPOCHS), "learning_rate": 3 * config.learning_rate}
-            params = self.stage_problem(trainer, digital, pruned, f"{count}-kernels", **changes).solve(
-                trainer.checkpoints
-            )
+            problem = self.stage_problem(trainer, digital, pruned, f"{count}-kernels", **changes)
+            params = problem.solve(trainer.checkpoints)
             yield pruned, params
 
     def start(self, trainer: Trainer) -> PyTree:
@@ -127,16 +122,16 @@ class RingCNN(Model):
         if trainer.cameras:
             return super().stages(trainer)
         params = self.start(trainer)
-        return Trained(
-            self.problem_on_banks(trainer, params).solve(trainer.checkpoints) if self.settings.bank_epochs else params
-        )
+        if self.settings.bank_epochs:
+            params = self.problem_on_banks(trainer, params).solve(trainer.checkpoints)
+        return Trained(params)
 
     def _layers(self, network: Network, params: PyTree, method: str) -> dict[str, Any]:
         """The result of calling `method` on each convolution's optics, by layer name."""
         if "heaters" in network.optics:
             banks = params.get("banks") or network.ask("heaters", "controls_for", params["Conv_0"]["kernel"])
             return {"Conv_0": network.ask("heaters", method, banks)}
-        return {f"Conv_{i}": network.ask(label, method, params[f"Conv_{i}"]) for i, label in enumerate(network.optics)}
+        return {label: network.ask(label, method, params[label]) for label in network.optics}
 
     def power(self, network: Network, params: PyTree) -> Metrics:
         kernels = [params[f"Conv_{i}"]["kernel"] for i in range(len(self.settings.kernels))]
@@ -149,9 +144,7 @@ class RingCNN(Model):
     def measurements(self, network: Network, params: PyTree, test: Split) -> Metrics:
         if self.convolutions == "heaters":
             return self.power(network, params)
-        banks = [
-            network.ask(label, "realise", params[f"Conv_{i}"]["kernel"])[1] for i, label in enumerate(network.optics)
-        ]
+        banks = [own["calibration"] for own in self._layers(network, params, "prepared").values()]
         if unreached := sum(int(layer.unreached) for layer in banks):
             say(f"warning: {unreached} weights were not reached; the accuracy is for what the rings give")
         return {
@@ -175,17 +168,11 @@ class RingCNN(Model):
         raise OptisimError("--levels does not apply to microring runs")
 
     def arrays(self, network: Network, params: PyTree) -> dict[str, np.ndarray]:
-        layers = {
-            name: {"bias": params[name]["bias"], **own} for name, own in self._layers(network, params, "arrays").items()
-        }
-        arrays = {
-            f"{name}_{part}": v
-            for name, own in (layers | {"Dense_0": params["Dense_0"]}).items()
-            for part, v in own.items()
-        }
-        return {"channel_um": self.settings.channel_um} | jax.device_get(arrays)
+        layers = self._layers(network, params, "arrays")
+        layers = {name: {"bias": params[name]["bias"], **own} for name, own in layers.items()}
+        layers["Dense_0"] = params["Dense_0"]
+        return {"channel_um": self.settings.channel_um} | jax.device_get(flatten_dict(layers, sep="_"))
 
     def table(self, network: Network, params: PyTree) -> dict[str, Any]:
-        return heater_table(
-            self.settings, {name: own["heater_mw"] for name, own in self._layers(network, params, "arrays").items()}
-        )
+        layers = self._layers(network, params, "arrays")
+        return heater_table(self.settings, {name: own["heater_mw"] for name, own in layers.items()})

@@ -43,14 +43,12 @@ class CalibratedBanks(Optics):
     Attributes:
       control_shape: the kernel's: (inputs, outputs), or (size, size, channels, outputs).
       pool: whether to take the 2 × 2 maximum too, which is several times faster than taking it afterwards.
-      layer: a name that seeds its banks' fabrication scatter. By default it is the module's label.
     """
 
     settings: MicroringSettings
     input_shape: tuple[int, ...]
     control_shape: tuple[int, ...]
     pool: bool = False
-    layer: str = ""
     takes_hardware = False
 
     @property
@@ -93,25 +91,41 @@ class CalibratedBanks(Optics):
     def banks_number(self) -> Any:
         """The seed of the fabrication scatter. Each draw of a tolerance study is another chip, calibrated afresh."""
         other_chip = jax.random.randint(self.chip_key, (), 1, 2**30) if self.conditions.new_device else 0
-        return layer_number((self.layer or self.label,)) ^ other_chip
+        return layer_number((self.label,)) ^ other_chip
 
     def realise(self, kernel: Any) -> tuple[Array, Programmed]:
         """The kernel as the banks give it just after calibration, and their heaters."""
         return self.chip.realise(jnp.asarray(kernel), self.banks_number)
 
+    def prepared(self, params: PyTree) -> PyTree:
+        """Calibrate once, outside the programs that test: each would otherwise compile and repeat the calibration."""
+        return params | {"calibration": self.chip.calibrate(jnp.asarray(params["kernel"]), self.banks_number)}
+
+    def calibration(self, kernel: Array) -> Programmed:
+        """The one that `prepared` made, unless this is another kernel or another chip."""
+        if self.conditions.finding_for_batch:  # only shapes matter, and calibration is slow to trace
+            return Programmed(*[self.chip.to_banks(kernel)] * len(Programmed._fields))
+        own = self.variables.get("params", {}) if self.scope else {}
+        if "calibration" in own and kernel is own["kernel"] and not self.conditions.new_device:
+            return own["calibration"]
+        return self.chip.calibrate(kernel, self.banks_number)
+
     def simulate(self, inputs: Array, controls: Array) -> Array:
-        chip, key, number = self.chip, self.chip_key, self.banks_number
-        warmer_um = self.size("temperature_k") * jax.random.normal(key) * chip.drift_um_per_k
-        own_key = jax.random.fold_in(key, layer_number((self.layer or self.label,)))
-        scatter_um = self.size("unseen_scatter_um") * jax.random.normal(own_key, chip.to_banks(controls).shape)
-        kernel, banks = chip.realise(controls, number, chip.shift_rad(warmer_um + scatter_um), self.size("tuning_bits"))
+        chip, key, number, banks = self.chip, self.chip_key, self.banks_number, self.calibration(controls)
+        weights, kelvin, scatter_um = banks.weights, self.size("temperature_k"), self.size("unseen_scatter_um")
+        if is_on(kelvin) or is_on(scatter_um) or "tuning_bits" in self.conditions.sizes:
+            own_key = jax.random.fold_in(key, layer_number((self.label,)))
+            moved_um = kelvin * jax.random.normal(key) * chip.drift_um_per_k
+            moved_um += scatter_um * jax.random.normal(own_key, weights.shape)
+            error_rad = chip.scatter_rad(len(weights), number) + chip.shift_rad(moved_um)
+            weights = chip.weights_at(banks.heater_mw, error_rad, bits=self.size("tuning_bits"))
+        kernel = chip.as_realised(controls, weights)
         if is_on(photons := self.size("photons")):
             batch = self.conditions.model_inputs
             exposure = jax.random.fold_in(salted(key, inputs if batch is None else batch), len(self.conditions.calls))
             measure = partial(self.current.measured, exposure, photons=photons)
-            maps = detected_product(
-                chip, passed_share(chip, banks, number), chip.targets(controls)[1], measure, inputs, kernel
-            )
+            passed, gain = passed_share(chip, banks, number), chip.targets(controls)[1]
+            maps = detected_product(chip, passed, gain, measure, inputs, kernel)
             return pooled(maps) if self.pool else maps
         if kernel.ndim == 2:
             return matmul(inputs, kernel)
@@ -123,7 +137,7 @@ class CalibratedBanks(Optics):
 
     def throughput(self, inputs: Array, controls: Array) -> tuple[int, Array]:
         """From the modulators on, with lossless splitters."""
-        return 1, passed_share(self.chip, self.realise(controls)[1], self.banks_number).mean()
+        return 1, passed_share(self.chip, self.calibration(controls), self.banks_number).mean()
 
     def in_levels(self, params: PyTree, levels: int) -> PyTree:
         raise OptisimError("--levels does not apply to ring banks, whose heaters have the steps of tuning_bits")
@@ -135,7 +149,7 @@ class CalibratedBanks(Optics):
         return {name: np.asarray(array) for name, array in (arrays | {"kernel": kernel}).items()}
 
     def table(self, params: PyTree) -> dict[str, Any]:
-        return heater_table(self.chip, {self.layer or self.label: self.arrays(params)["heater_mw"]})
+        return heater_table(self.chip, {self.label: self.arrays(params)["heater_mw"]})
 
     def pictures(self, params: PyTree) -> dict[str, Figure]:
         chip, banks = self.chip, self.realise(params["kernel"])[1]
@@ -145,6 +159,15 @@ class CalibratedBanks(Optics):
 
     def components(self, params: PyTree) -> dict[str, int]:
         return device_counts(self.chip, [(math.prod(self.control_shape[:-1]), self.control_shape[-1])])
+
+
+class BiasedBanks(CalibratedBanks):
+    """Calibrated banks and then an electronic bias, with the parameters of `nn.Conv` or `nn.Dense`."""
+
+    @nn.compact
+    def __call__(self, inputs: Array, controls: Any = None) -> Array:
+        sums = super().__call__(inputs, controls)
+        return sums + self.param("bias", nn.initializers.zeros, self.control_shape[-1:], float)
 
 
 class HeaterBanks(Optics):
