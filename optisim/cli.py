@@ -93,9 +93,8 @@ def _predict(args: argparse.Namespace) -> None:
     found = load_run(args.run, **_given_again(args)).predict_each(args.images, invert=args.invert)
     for path, in_file in zip(args.images, found, strict=True):
         for page, prediction in enumerate(in_file, 1):
-            cells = (
-                [one_line(prediction)] if isinstance(prediction, str) else np.float32(prediction).ravel().astype(str)
-            )
+            is_class = isinstance(prediction, str)
+            cells = [one_line(prediction)] if is_class else np.float32(prediction).ravel().astype(str)
             print(one_line(path) + f":{page}" * (len(in_file) > 1), *cells, sep="\t")
 
 
@@ -150,30 +149,22 @@ def build_parser() -> Parser:
         return sub
 
     listed: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-    own_imperfections = {
-        "type": parse_size,
-        "metavar": "NAME=VALUE",
-        "help": "an imperfection of your own optics",
-        **listed,
-    }
-    systems = command("train", _train, "train one of the systems, or your own MODULE:FACTORY").add_subparsers(
-        dest="system", required=True, metavar="SYSTEM"
-    )
+    switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": True}
+    help = "an imperfection of your own optics"
+    own_imperfections = {"type": parse_size, "metavar": "NAME=VALUE", "help": help, **listed}
+
+    sub = command("train", _train, "train one of the systems, or your own MODULE:FACTORY")
+    systems = sub.add_subparsers(dest="system", required=True, metavar="SYSTEM")
     for name, config_type in SYSTEMS.items():
-        summary = config_type.__doc__
-        sub = systems.add_parser(
-            name, help=summary, description=f"{summary} Values in brackets are the quick preset's."
-        )
+        description = f"{config_type.__doc__} Values in brackets are the quick preset's."
+        sub = systems.add_parser(name, help=config_type.__doc__, description=description)
         sub.add_argument("--preset", metavar="|".join(config_type.presets), help="where settings start [quick]")
         sub.add_argument("--config", type=Path, metavar="FILE.toml", help="overrides the preset; flags override both")
         sub.add_argument("--out", type=Path, metavar="RUN", help=f"the run folder [runs/{name}, numbered if taken]")
         sub.add_argument("--resume", action="store_true", help="continue the run, if there is one")
-        sub.add_argument(
-            "--overwrite", action="store_true", help="replace the run in --out, once the new one has finished"
-        )
-        sub.add_argument(
-            "--pictures", action=argparse.BooleanOptionalAction, default=True, help="draw the run's pictures"
-        )
+        help = "replace the run in --out, once the new one has finished"
+        sub.add_argument("--overwrite", action="store_true", help=help)
+        sub.add_argument("--pictures", help="draw the run's pictures", **switch)
         add_devices(sub, processes=True)
         if name == "model":
             add_model(sub)
@@ -210,28 +201,20 @@ def build_parser() -> Parser:
     sub.add_argument("images", nargs="+", metavar="IMAGE")
 
     sub = on_run("export", _export, "write the trained hardware to a file")
-    sub.add_argument(
-        "--to",
-        type=Path,
-        required=True,
-        metavar="FILE",
-        help=".npz or .csv; .gds or .stl for a metasurface; .png for panels",
-    )
-    sub.add_argument(
-        "--levels", type=int, default=0, metavar="N", help="round thicknesses, drives or weights to N steps"
-    )
+    help = ".npz or .csv; .gds or .stl for a metasurface; .png for panels"
+    sub.add_argument("--to", type=Path, required=True, metavar="FILE", help=help)
+    help = "round thicknesses, drives or weights to N steps"
+    sub.add_argument("--levels", type=int, default=0, metavar="N", help=help)
     sub.add_argument("--data", metavar="SOURCE", help="measure the accuracy on this instead of the run's own data")
     sub.add_argument("--hardware", metavar="simulated|MODULE:FACTORY", help="measure the accuracy on this hardware")
     sub.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
 
-    sub = on_run(
-        "tolerance", _tolerance, "measure the result against each imperfection, and the yield with all of them"
-    )
+    help = "measure the result against each imperfection, and the yield with all of them"
+    sub = on_run("tolerance", _tolerance, help)
     sub.add_argument("--data", metavar="SOURCE", help="test on this instead of the run's own data")
     sub.add_argument("--only", metavar="SETTING", help="sweep only these imperfections", **listed)
-    sub.add_argument(
-        "--values", type=parse_sizes, metavar="NAME=X,Y", help="your own sizes for an imperfection", **listed
-    )
+    help = "your own sizes for an imperfection"
+    sub.add_argument("--values", type=parse_sizes, metavar="NAME=X,Y", help=help, **listed)
     help = "what a device must reach to count for the yield; an accuracy as a fraction [one point under the run's]"
     sub.add_argument("--threshold", "--min-accuracy", type=float, metavar="X", help=help)
     sub.add_argument("--draws", type=int, default=20, metavar="N", help="random devices at each size [20]")
@@ -243,8 +226,7 @@ def build_parser() -> Parser:
     sub.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders")
     help = "the .html page, or a .csv of the comparison alone [report.html]"
     sub.add_argument("--to", "--out", type=Path, default=Path("report.html"), metavar="FILE", help=help)
-    help = "measure the tolerances of runs that have none yet"
-    sub.add_argument("--tolerances", action=argparse.BooleanOptionalAction, default=True, help=help)
+    sub.add_argument("--tolerances", help="measure the tolerances of runs that have none yet", **switch)
     sub.add_argument("--data", metavar="SOURCE", help="measure every run's tolerances afresh on this data")
     sub.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
     add_model(sub)

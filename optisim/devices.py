@@ -197,9 +197,8 @@ def placed(arrays: PyTree, axes: PyTree = None) -> PyTree:
         if isinstance(array, jax.Array) and getattr(array.sharding, "mesh", None) == mesh:
             return array
         whole = filled(np.asarray(array), axis, mesh.size)
-        return jax.make_array_from_callback(
-            whole.shape, NamedSharding(mesh, along(axis, whole.ndim)), whole.__getitem__
-        )
+        sharding = NamedSharding(mesh, along(axis, whole.ndim))
+        return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
 
     return jax.tree.map(place, arrays) if axes is None else jax.tree.map(place, arrays, axes)
 

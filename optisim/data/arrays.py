@@ -75,11 +75,8 @@ def _read_arrays(source: str, arrays: Arrays, home: Mapping[str, Path], target: 
         matlab = home[images].suffix.lower() == ".mat"
         where = f"{images} in {source}" if images != Path(source).name else source
         labels = arrays[targets]()
-        if (
-            _is_table(home[targets])
-            and (len(labels) - 1,) == arrays[images]().shape[:1]
-            and str(labels[0]) in ("0", "0.0")
-        ):
+        one_too_many = _is_table(home[targets]) and (len(labels) - 1,) == arrays[images]().shape[:1]
+        if one_too_many and str(labels[0]) in ("0", "0.0"):
             raw.notes.append(f"the first line of {home[targets].name} is taken for the header that pandas writes")
             labels = labels[1:]
         stack = _aligned(where, arrays[images](), labels, f"{part} images".strip(), target, matlab)

@@ -61,11 +61,8 @@ def to_dataset(
         in_colour = colour and (targets == "depths" or any(stack.shape[3] > 1 for stack in everything))
         shape = (*((image_side, image_side) if image_side else _common_size(raw.source, everything)), 1 + 2 * in_colour)
         levels = {name: [stack.levels for stack in stacks] for name, stacks in parts.items()}
-        scales = (
-            {s.levels.number_type: full_scale for s in everything}
-            if full_scale
-            else training_scales(levels, raw.source)
-        )
+        chosen = {stack.levels.number_type: full_scale for stack in everything}
+        scales = chosen if full_scale else training_scales(levels, raw.source)
     names = class_names(_labels(raw, parts["train"]), raw.source) if targets == "labels" else ()
     spec = DataSpec(shape, names, scales, scale_is_set=bool(full_scale), targets=targets, as_given=as_given)
     splits = {name: _split(raw, stacks, spec, scales, name == "train") for name, stacks in _two_parts(parts).items()}
@@ -141,9 +138,8 @@ def _decoded_parts(raw: RawData, size: tuple[int, ...] | None, as_given: bool) -
         raise OptisimError(f"{raw.source} has {' and '.join(raw.parts)} images but no training images")
     digest, parts = hashlib.sha256(), dict[str, list[Decoded]]()
     for names in (("test",), ("train", "validation")):
-        found = {
-            name: decoded(raw.parts[name], raw.source, size, as_given, digest) for name in names if name in raw.parts
-        }
+        present = [name for name in names if name in raw.parts]
+        found = {name: decoded(raw.parts[name], raw.source, size, as_given, digest) for name in present}
         if stacks := [stack for stacks in found.values() for stack in stacks]:
             one_shape = len({stack.stack.targets.shape[1:] for stack in stacks}) == 1
             _digest([_targets(stacks)] if one_shape else (stack.targets for stack in stacks), digest)

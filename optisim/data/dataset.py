@@ -87,9 +87,8 @@ class Dataset:
         """What was found, for the user to check."""
         spec, shape = self.spec, self.spec.image_shape
         sizes = f"{self.train.size:,} to train, {self.validation.size:,} to validate and {self.test.size:,} to test"
-        scales = ", ".join(
-            f"{v:g}" + f" in {kind} numbers" * kind.endswith("bit") for kind, v in spec.full_scales.items()
-        )
+        found = spec.full_scales.items()
+        scales = ", ".join(f"{scale:g}" + f" in {kind} numbers" * kind.endswith("bit") for kind, scale in found)
         if spec.as_given:
             inputs = f"inputs: {sizes}, of shape {shape}, divided by {scales}"
         else:

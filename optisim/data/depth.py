@@ -54,9 +54,8 @@ def read_depth_folder(folder: Path, files: Sequence[Path], side: int, format_1: 
             raise OptisimError(f"{path} must be a 16-bit grey PNG")
         top = picture.relative_to(folder).parts[0]
         part = "" if other_words(top) else part_named(top)
-        raw.parts.setdefault(part or "train", []).append(
-            picture_stack(picture, _fit_depth(depth, side, path), format_1)
-        )
+        stack = picture_stack(picture, _fit_depth(depth, side, path), format_1)
+        raw.parts.setdefault(part or "train", []).append(stack)
         used |= {picture, path}
     raw.unused.extend(unused_names(folder, files, used))
     return raw
@@ -79,9 +78,8 @@ def synthetic_scenes(count: int, seed: int, side: int = 32) -> Split:
     y, x = np.meshgrid(*[np.linspace(-1, 1, side)] * 2, indexing="ij")
     wall = uniform(1.2, 1.6) + uniform(-0.2, 0.2) * x + uniform(-0.2, 0.2) * y
     distance = uniform(0.6, 0.9)
-    facing = np.sqrt(
-        np.maximum(0, 1 - ((x - uniform(-0.5, 0.5)) ** 2 + (y - uniform(-0.5, 0.5)) ** 2) * (distance / 0.4) ** 2)
-    )
+    from_centre_squared = (x - uniform(-0.5, 0.5)) ** 2 + (y - uniform(-0.5, 0.5)) ** 2
+    facing = np.sqrt(np.maximum(0, 1 - from_centre_squared * (distance / 0.4) ** 2))
     ball = facing > 0
     depth = np.where(ball, distance - 0.1 * facing, wall)
     colour = np.where(ball[..., None], rng.uniform(0.5, 1, (count, 1, 1, 3)), rng.uniform(0.4, 0.6, (count, 1, 1, 3)))

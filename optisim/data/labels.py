@@ -56,10 +56,8 @@ def class_indices(labels: np.ndarray, names: Sequence[str], where: str) -> np.nd
 def target_values(parts: Sequence[np.ndarray], shape: tuple[int, ...], source: str, training: bool) -> np.ndarray:
     """Targets as 32-bit numbers, of one shape: `shape`, if that is known. Folders named for numbers count too."""
     try:
-        saved = values = np.concatenate(parts)
-        values = values.astype(
-            np.int32 if values.dtype.kind in "iu" and np.abs(values).max() < 2**31 else np.float32, casting="unsafe"
-        )
+        saved = np.concatenate(parts)
+        values = saved.astype(np.int32 if saved.dtype.kind in "iu" and np.abs(saved).max() < 2**31 else np.float32)
     except ValueError as error:
         raise OptisimError(f"{source}: the targets must be numbers of one shape ({error})") from error
     if not np.isfinite(values).all() or any(part.dtype.kind == "c" for part in parts):

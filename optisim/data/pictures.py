@@ -53,9 +53,8 @@ def _pillow_pages(image: Image.Image, first_only: bool) -> np.ndarray:
         frame = ImageOps.exif_transpose(frame) if ExifTags.Base.Orientation in frame.getexif() else frame
         if not frame.mode.startswith(("I", "F")) and (frame.has_transparency_data or frame.mode not in ("L", "RGB")):
             frame = frame.convert("RGBA")
-        pages.append(
-            np.atleast_3d(np.asarray(frame, np.uint16 if (image.format, frame.mode) == ("PPM", "I") else None))
-        )
+        dtype = np.uint16 if (image.format, frame.mode) == ("PPM", "I") else None
+        pages.append(np.atleast_3d(np.asarray(frame, dtype)))
     channels = max(page.shape[2] for page in pages)  # an animation's first frame can differ from the rest
     return pages[0][None] if len(pages) == 1 else np.stack([_with_channels(page, channels) for page in pages])
 

@@ -26,15 +26,12 @@ def table_arrays(path: Path) -> dict[str, np.ndarray]:
         name = table.names[column] if table.names else ""
         all_text = len(table.words.get(column, ())) == len(table.lines)
         index = bool(table.names) and (not name or bool(INDEX_WORDS & set(words(name)[:1] + words(name)[-1:])))
+        is_row_number = (index and not name[-1:].isdigit()) or name.lower().startswith("unnamed")
         if column == label or len(columns) == 1:
             continue
         if all_text and all(named := [part_named(cell) for cell in table.texts(column)]):
             parts = np.array(named)
-        elif (
-            (index and not name[-1:].isdigit())
-            or name.lower().startswith("unnamed")
-            or (all_text and label is not None)
-        ):
+        elif is_row_number or (all_text and label is not None):
             others[f"column {column + 1}"], ids = np.array([]), table.values[:, column] if index else ids
         else:
             continue

@@ -41,7 +41,7 @@ def training_scales(parts: Mapping[str, Sequence[Levels]], source: str) -> dict[
         alike = {name: [s for s in stacks if s.number_type == number_type] for name, stacks in parts.items()}
         stacks = [stack for stacks in alike.values() for stack in stacks]
         _refuse_outliers(stacks)
-        peaks = {name: _highest(stacks).peak for name, stacks in alike.items() if stacks}
+        peaks = {name: _highest(stacks)[0] for name, stacks in alike.items() if stacks}
         if max(peaks.values()) > APART * min(peaks.values()):
             found = ", and ".join(f"the {name} images reach {peak:g}" for name, peak in peaks.items())
             raise OptisimError(
@@ -51,13 +51,9 @@ def training_scales(parts: Mapping[str, Sequence[Levels]], source: str) -> dict[
     return scales
 
 
-class _Highest(NamedTuple):
-    peak: float
-    paired_peak: float
-
-
-def _highest(stacks: Sequence[Levels]) -> _Highest:
-    return _Highest(*(max(float(getattr(stack, name).max()) for stack in stacks) for name in _Highest._fields))
+def _highest(stacks: Sequence[Levels]) -> tuple[float, float]:
+    """The highest peak, and the highest paired peak."""
+    return max(float(s.peak.max()) for s in stacks), max(float(s.paired_peak.max()) for s in stacks)
 
 
 def _refuse_outliers(stacks: Sequence[Levels]) -> None:

@@ -76,13 +76,8 @@ def load_dataset(
     if targets == "depths" and not image_side:
         raise OptisimError("depth maps need an image_side")
     raw = _read(source, image_side if targets == "depths" else 0)
-    options: dict[str, Any] = {
-        "colour": colour,
-        "image_side": image_side,
-        "full_scale": full_scale,
-        "as_given": as_given,
-    }
-    return to_dataset(raw, validation_fraction=validation_fraction, targets=targets, **options)
+    images: dict[str, Any] = {"colour": colour, "image_side": image_side, "full_scale": full_scale}
+    return to_dataset(raw, validation_fraction=validation_fraction, targets=targets, as_given=as_given, **images)
 
 
 def reload_dataset(source: Source, spec: DataSpec, validation_fraction: float) -> Dataset:
@@ -136,9 +131,8 @@ def _seen_in_format_1(raw: RawData, spec: DataSpec, trained_on: Provenance) -> n
     """A run of format 1 kept no hashes of its images, so they come from its data, if that is still at hand."""
     own = absolute_source(raw.source) == trained_on.source
     with suppress(OptisimError):
-        if (data := to_dataset_like(raw, spec, 0.5)).fingerprint == trained_on.fingerprint or (
-            own and "test" in raw.parts
-        ):
+        data = to_dataset_like(raw, spec, 0.5)
+        if data.fingerprint == trained_on.fingerprint or (own and "test" in raw.parts):
             return data.seen
     if own and "test" not in raw.parts:
         raise OptisimError(

@@ -32,10 +32,8 @@ class Camera:
     def __init__(self, hardware: Hardware, folder: Path | None = None, prefix: str = "") -> None:
         self.hardware, self.folder, self.prefix, self._health = hardware, folder, prefix, Health()
         self._last: tuple[str, Capture] | None = None
-        stored = (
-            STORED.fullmatch(path.name.removeprefix(prefix))
-            for path in (folder.glob(f"{prefix}*.npz") if folder else ())
-        )
+        files = folder.glob(f"{prefix}*.npz") if folder else ()
+        stored = (STORED.fullmatch(path.name.removeprefix(prefix)) for path in files)
         self._sizes = {match[1]: int(match[2]) for match in stored if match}
 
     def frames_taken(self) -> int:
@@ -80,6 +78,9 @@ class Camera:
     def _remedy(self) -> str:
         return "; the good captures are kept, so mend it and --resume" if self.folder else ""
 
+    def _failure(self, what: str) -> OptisimError:
+        return OptisimError(f"the hardware's capture {what}{self._remedy}")
+
     def _path(self, name: str) -> Path:
         assert self.folder
         return self.folder / f"{self.prefix}{name}_{self._sizes[name]}.npz"
@@ -106,15 +107,11 @@ class Camera:
             with redirect_stdout(sys.stderr):  # standard output is for results
                 frames = np.array(self.hardware.capture(inputs.copy(), controls.copy()), np.float32)
         except Exception as error:
-            raise OptisimError(
-                f"the hardware's capture raised {type(error).__name__}: {error}{self._remedy}"
-            ) from error
+            raise self._failure(f"raised {type(error).__name__}: {error}") from error
         if frames.shape != (expected := (len(inputs), *self.hardware.output_shape)):
-            raise OptisimError(
-                f"the hardware's capture returned shape {frames.shape} instead of {expected}{self._remedy}"
-            )
+            raise self._failure(f"returned shape {frames.shape} instead of {expected}")
         if not np.isfinite(frames).all():
-            raise OptisimError(f"the hardware's capture returned NaN or infinite values{self._remedy}")
+            raise self._failure("returned NaN or infinite values")
         return frames
 
     def _call(self, name: str, inputs: np.ndarray, controls: np.ndarray, check: Callable | None) -> Capture:

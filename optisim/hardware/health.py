@@ -48,9 +48,8 @@ class Health:
             return f"the camera went dark or saturated: its mean level is now {capture.frames.mean():.3g}"
         if self._ends_unmoved(capture, before) and (fault := self._no_answer(capture, show)):
             return fault
-        if (stale := _stale_run(capture)) is not None and np.ptp(
-            show(capture.inputs[stale], capture.controls), 0
-        ).any():
+        stale = _stale_run(capture)
+        if stale is not None and np.ptp(show(capture.inputs[stale], capture.controls), 0).any():
             return "the camera gave one frame several times, for different inputs"
         return ""
 
@@ -59,9 +58,8 @@ class Health:
         last, bad = earlier.frames[-1], failed.frames[-1]
         noise = self._noise_and_signal[0] if self.exposure else 0.0
         spread = max(noise, _distance(failed.frames[-min(2, len(failed.frames))], bad))
-        return 0 < _distance(last, bad) <= 1.5 * spread or (
-            len(earlier.frames) > 1 and (earlier.frames[-2:] == bad).all()
-        )
+        repeated = len(earlier.frames) > 1 and (earlier.frames[-2:] == bad).all()
+        return 0 < _distance(last, bad) <= 1.5 * spread or repeated
 
     @property
     def _noise_and_signal(self) -> tuple[float, float]:
@@ -91,9 +89,8 @@ class Health:
         (noise, signal), (inputs, _, frames) = self._noise_and_signal, self.exposure
         usual_shown, usual_change = (_distance(a[DARK_FRAMES + 1 :], a[DARK_FRAMES:-1]) for a in (inputs, frames))
         level = _distance(capture.frames[-1], frames[0]) / signal
-        return (
-            shown > 0.25 * usual_shown and signal > 5 * noise and change <= max(1.5 * noise, 0.1 * level * usual_change)
-        )
+        unmoved = change <= max(1.5 * noise, 0.1 * level * usual_change)
+        return unmoved and shown > 0.25 * usual_shown and signal > 5 * noise
 
     def _no_answer(self, capture: Capture, show: Callable[[Any, Any], np.ndarray]) -> str:
         """Show a dark input and a lit one, which must give different frames."""

@@ -127,7 +127,7 @@ class OnBanks(NamedTuple):
         params, layers = flatten_dict(nn.meta.unbox(variables["params"])), {}
         for path, mask in masks.items():
             kernel = jnp.asarray(params[*path, "kernel"], float) * (1 if mask is None else mask)
-            layers["/".join(path)] = self.chip.realise(kernel, layer_number(path))[1]
+            layers["/".join(path)] = self.chip.calibrate(kernel, layer_number(path))
         return layers
 
 

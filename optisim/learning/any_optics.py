@@ -48,9 +48,8 @@ class FittedPhysics(Surrogate):
         return frames.reshape(len(inputs), *self.shapes.output_shape)
 
     def penalty(self, z: PyTree) -> Array:
-        return jnp.asarray(1e-3) * sum(
-            jnp.abs(z[name]).sum() / max(1, z[name].size) for name in ("control_gain", "input_gain", "crosstalk")
-        )
+        parts = z["control_gain"], z["input_gain"], z["crosstalk"]
+        return jnp.asarray(1e-3) * sum(jnp.abs(part).sum() / max(1, part.size) for part in parts)
 
     def start(self, key: PRNGKeyArray, camera: Camera, captures: list[Capture]) -> tuple[PyTree, PyTree]:
         outputs = math.prod(self.shapes.output_shape)

@@ -4,7 +4,6 @@ import importlib
 import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +24,8 @@ def load_factory(name: str, kind: str) -> Any:
     """Call `module:factory`, importing the module from the working directory or the Python path."""
     module, _, factory = name.partition(":")
     if not module or not factory:
-        raise OptisimError(
-            f"the {kind} must be module:factory{f' or {SIMULATED}' * (kind == 'hardware')}, not '{name}'"
-        )
+        forms = f"module:factory or {SIMULATED}" if kind == "hardware" else "module:factory"
+        raise OptisimError(f"the {kind} must be {forms}, not '{name}'")
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, here)
     try:
@@ -87,8 +85,8 @@ def _own_physics(network: Network, label: str, params: PyTree) -> tuple[Any, PyT
 
 def _simulated_rig(network: Network, label: str, params: PyTree) -> Hardware:
     faults = network.config.option("rig_seed"), network.config.option("severity", 1.0)
-    own = partial(network.ask, label, "simulated_rig", network.own(label, params))
-    return own(*faults) or FaultyCopy(*_own_physics(network, label, params), *faults)
+    own = network.ask(label, "simulated_rig", network.own(label, params), *faults)
+    return own or FaultyCopy(*_own_physics(network, label, params), *faults)
 
 
 def surrogate_for(network: Network, label: str, params: PyTree) -> Surrogate:

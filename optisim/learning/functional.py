@@ -117,9 +117,8 @@ class SurrogateFit:
         recent = self.replay[-self.passes :]
         residual = np.stack([self.predict(z, self.tables, c.inputs, c.controls) - c.frames for c in recent])
         level = np.mean([np.abs(capture.frames).mean() for capture in recent])
-        return Fitted(
-            z, self.tables, jnp.asarray(self.surrogate.caution * np.abs(residual).mean() / np.sqrt(level), float)
-        )
+        noise = self.surrogate.caution * np.abs(residual).mean() / np.sqrt(level)
+        return Fitted(z, self.tables, jnp.asarray(noise, float))
 
 
 class Learnt(NamedTuple):
@@ -176,10 +175,8 @@ def learn_functionally(
         statistics = {STATISTICS: state.statistics} if state.statistics else {}
         return Learnt(state.params | others | statistics, constants._replace(stand_ins=fitted), fits)
 
-    loss, total = (
-        objective(network, Learnt(None, constants, fits).noisy_surrogates),
-        config.epochs * config.control_steps,
-    )
+    loss = objective(network, Learnt(None, constants, fits).noisy_surrogates)
+    total = config.epochs * config.control_steps
     p_steps = Optimisation(loss, optimiser, total, config.schedule == "cosine", constrain)
     start = [fit.steps.start(fit.start) for fit in fits.values()], p_steps.start(trained, others.get(STATISTICS))
     (z_states, state), history = checkpoints.restore("functional", start)
@@ -195,9 +192,8 @@ def learn_functionally(
             calls = passes(so_far.params, epoch, so_far.surrogates())
             for label, fit in fits.items():
                 fit.probe(epoch, own(calls, label))
-            z_states, errors = map(
-                list, zip(*map(partial(SurrogateFit.fit, epoch=epoch), fits.values(), z_states), strict=True)
-            )
+            refitted = [fit.fit(z, epoch) for fit, z in zip(fits.values(), z_states, strict=True)]
+            z_states, errors = map(list, zip(*refitted, strict=True))
             batches = drawn_batches(data.train.size, config.batch_size, config.control_steps, config.seed, epoch)
             state, *ended = p_steps.run(state, learnt(z_states, state).constants, examples, batches, key, advance)
             so_far = learnt(z_states, state)

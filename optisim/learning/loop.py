@@ -66,9 +66,8 @@ class State(NamedTuple):
     ) -> tuple["State", History]:
         """The state for the next epoch, and the history with this one."""
         entry = {"loss": loss} | ({} if np.isnan(accuracy) else {"train_accuracy": accuracy})
-        before, now = (
-            epoch.get("train_accuracy", -epoch["loss"]) for epoch in (history[-1] if history else entry, entry)
-        )
+        last = history[-1] if history else entry
+        before, now = (epoch.get("train_accuracy", -epoch["loss"]) for epoch in (last, entry))
         halve = training.schedule == "halving" and now < before
         return self._replace(rate_scale=self.rate_scale / 2) if halve else self, [*history, entry | measured]
 
@@ -87,9 +86,8 @@ class Optimisation:
     def start(self, params: PyTree, statistics: PyTree = None) -> State:
         if self.total_steps >= 2**31:
             raise OptisimError(f"{self.total_steps:,} steps are too many to count: lower epochs, or raise batch_size")
-        return State(
-            params, self.optimiser.init(params), jnp.zeros((), jnp.int32), jnp.ones((), jnp.float32), statistics
-        )
+        step, rate_scale = jnp.zeros((), jnp.int32), jnp.ones((), jnp.float32)
+        return State(params, self.optimiser.init(params), step, rate_scale, statistics)
 
     def step(self, state: State, tables: PyTree, batch: Any, key: PRNGKeyArray) -> tuple[State, Array]:
         progress = jnp.minimum(state.step / self.total_steps, 1)
@@ -99,9 +97,8 @@ class Optimisation:
         updates, optimiser = self.optimiser.update(gradient, state.optimiser, state.params)
         scale = state.rate_scale * ((1 + jnp.cos(jnp.pi * progress)) / 2 if self.cosine else 1)
         params = self.project(optax.apply_updates(state.params, optax.tree.scale(scale, updates)))
-        return State(params, optimiser, state.step + 1, state.rate_scale, statistics), jnp.array(
-            (loss, accuracy), jnp.float32
-        )
+        measures = jnp.array((loss, accuracy), jnp.float32)
+        return State(params, optimiser, state.step + 1, state.rate_scale, statistics), measures
 
     @cached_property
     def steps(self) -> Callable[..., tuple[State, Array]]:
@@ -159,9 +156,8 @@ def report_epoch(stage: str, history: History, epochs: int) -> None:
     """Print the last epoch's metrics as one line of progress."""
 
     def shown(value: float) -> str:
-        return format(
-            value, "d" if isinstance(value, int) else ".4f" if not value or 0.01 <= abs(value) < 1e4 else ".4g"
-        )
+        form = "d" if isinstance(value, int) else ".4f" if not value or 0.01 <= abs(value) < 1e4 else ".4g"
+        return format(value, form)
 
     figures = ", ".join(f"{name.replace('_', ' ')} {shown(value)}" for name, value in history[-1].items())
     say(f"{stage} epoch {len(history)}/{epochs}: {figures}")

@@ -153,17 +153,15 @@ def measure(network: NonNegativeNetwork, params: PyTree, inputs: Any) -> tuple[A
         variance = seen["square"] / seen["calls"] - (seen["mean"] / seen["calls"]) ** 2
         shift, ceiling = float(params[name]["shift"]), float(np.max(params[name]["ceiling"]))
         bits = float(np.log2(1 + shift / np.sqrt(max(variance, 1e-30))))
-        report[name] = LayerReport(
-            ceiling, False, shift, bits, shift + seen["top"], seen["largest"], int(seen["clipped"])
-        )
+        full_scales = shift + seen["top"], seen["largest"]
+        report[name] = LayerReport(ceiling, False, shift, bits, *full_scales, int(seen["clipped"]))
     return outputs, report
 
 
 def _signed_response(layer: Any, weights: Signed, x: Array) -> Array:
     kernel, bias = jnp.asarray(weights.kernel), jnp.asarray(weights.bias)
-    return detector_reading(
-        layer, {"direct": kernel, "inverted": 0 * kernel, "bias": bias, "ceiling": jnp.zeros(())}, x
-    )
+    one_rail = {"direct": kernel, "inverted": 0 * kernel, "bias": bias, "ceiling": jnp.zeros(())}
+    return detector_reading(layer, one_rail, x)
 
 
 def _filled(layer: Any, weights: Signed, x: Array, values: np.ndarray) -> Array:
@@ -199,20 +197,17 @@ def _probed_ranges(
     """What the activations can give: every layer's response is replaced by a sweep out to ±`limit`."""
     tail = np.geomspace(4, limit, 40)
     values = np.concatenate([-tail, np.linspace(-4, 4, 401), tail])
-    inputs = jnp.broadcast_to(
-        jnp.linspace(0, input_max, len(values)).reshape(-1, *[1] * (like.ndim - 1)), (len(values), *like.shape[1:])
-    )
+    ramp = jnp.linspace(0, input_max, len(values)).reshape(-1, *[1] * (like.ndim - 1))
+    inputs = jnp.broadcast_to(ramp, (len(values), *like.shape[1:]))
     return _input_ranges(network, signed, inputs, lambda name, layer, x: _filled(layer, signed[name], x, values))
 
 
 def _refuse_bare_products(signed: Mapping[str, Signed], network: NonNegativeNetwork, inputs: Array) -> None:
     """A matrix product outside any layer would pass through with its signs."""
 
-    def without_layers(x: Array) -> Any:
-        return run_with(
-            lambda name, layer, x: _filled(layer, signed[name], x, np.zeros(1)), network.model, x, network.call_options
-        )
+    def zeros(name: str, layer: Any, x: Array) -> Array:
+        return _filled(layer, signed[name], x, np.zeros(1))
 
-    program = str(jax.make_jaxpr(without_layers)(inputs))
+    program = str(jax.make_jaxpr(lambda x: run_with(zeros, network.model, x, network.call_options))(inputs))
     for product in (product for product in SIGNED_PRODUCTS if f"{product}[" in program):
         raise OptisimError(f"cannot convert {type(network.model).__name__}: it computes a {product} outside its layers")

@@ -56,9 +56,8 @@ def objective(
         levels = [jnp.maximum(call.level, 1e-30) for call in conditions.calls]
         if constants.floor is not None:
             last = min(len(levels), len(constants.floor))
-            value += jnp.sum(
-                jnp.maximum(0, jnp.log((constants.floor[-last:] + 1e-30) / jnp.stack(levels[-last:]))) ** 2
-            )
+            shortfall = jnp.log((constants.floor[-last:] + 1e-30) / jnp.stack(levels[-last:]))
+            value += jnp.sum(jnp.maximum(0, shortfall) ** 2)
         if brightness_weight:
             value -= brightness_weight * jnp.log(jnp.stack(levels)).mean()
         accuracy = network.task.batch_accuracy(outputs, targets)

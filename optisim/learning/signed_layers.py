@@ -71,11 +71,8 @@ class SignedLayers:
             return call(*args, **kwargs)
         if isinstance(layer, nn.BatchNorm):
             return self._fold(layer, given[0], call, args, kwargs)
-        if (
-            isinstance(layer, nn.Dropout)
-            and layer.rate
-            and not (layer.deterministic or kwargs.get("deterministic") or any(args[1:2]))
-        ):
+        is_dropout = isinstance(layer, nn.Dropout) and layer.rate
+        if is_dropout and not (layer.deterministic or kwargs.get("deterministic") or any(args[1:2])):
             raise OptisimError(f"cannot convert {name}: dropout must be switched off")
         if not isinstance(layer, LINEAR_LAYERS):
             if kind.__module__.startswith("flax.") and not isinstance(layer, TRANSPARENT):
@@ -98,9 +95,8 @@ class SignedLayers:
             recurrent = own["h"]["kernel"] + layer.residual * np.eye(layer.features)
             return Signed(np.concatenate([own["i"]["kernel"], recurrent]), own["i"]["bias"], layer.features)
         mask = getattr(layer, "mask", None)
-        return Signed(
-            own["kernel"] * (1 if mask is None else np.asarray(mask)), own.get("bias", np.zeros(layer.features))
-        )
+        kernel = own["kernel"] * (1 if mask is None else np.asarray(mask))
+        return Signed(kernel, own.get("bias", np.zeros(layer.features)))
 
     def _fold(self, layer: Any, x: Array, call: Callable, args: Any, kwargs: Any) -> Any:
         name, own, statistics = layer_name(layer), self._own(layer), self._own(layer, "batch_stats")
@@ -124,9 +120,8 @@ class SignedLayers:
 def _fold_forward(norm: _Pending, layer: Any, weights: Signed) -> Signed:
     """Into the layer that reads the normalised features, which may have been pooled or flattened on the way."""
     repeats, rest = divmod(weights.kernel.shape[-2], len(norm.scale))
-    padded = (
-        isinstance(layer, nn.Conv) and layer.padding not in ("VALID", "CIRCULAR", 0) and np.prod(layer.kernel_size) > 1
-    )
+    is_window = isinstance(layer, nn.Conv) and np.prod(layer.kernel_size) > 1
+    padded = is_window and layer.padding not in ("VALID", "CIRCULAR", 0)
     if rest or padded or weights.state_size:
         raise OptisimError(
             f"cannot convert {norm.name}: before a padded convolution or a recurrent cell, it cannot be folded in. "

@@ -64,10 +64,8 @@ class Trainer:
     @cached_property
     def cameras(self) -> dict[str, Camera]:
         """For each of the optics that are hardware, the camera that keeps the run's captures."""
-        folder, drivers = (
-            self.checkpoints.folder and self.checkpoints.folder.with_name("captures"),
-            self.network.drivers,
-        )
+        folder = self.checkpoints.folder and self.checkpoints.folder.with_name("captures")
+        drivers = self.network.drivers
         prefixes = {label: re.sub(r"\W", "_", label) + "." if len(drivers) > 1 else "" for label in drivers}
         return {label: Camera(driver, folder, prefixes[label]) for label, driver in drivers.items()}
 
@@ -139,9 +137,8 @@ class Trainer:
         """The captures so far, and the test results that `surrogates` predict."""
         network, test, believed = self.network, self.data.test, {}
         if surrogates is not None:
-            outputs = in_batches(
-                jax.jit(partial(network.through, surrogates, params)), test.inputs, network.images_at_once
-            )
+            predict = jax.jit(partial(network.through, surrogates, params))
+            outputs = in_batches(predict, test.inputs, network.images_at_once)
             believed = network.measure(outputs, test.targets, "surrogate_")
         return believed | {"captures": frames_taken(self.cameras)}
 

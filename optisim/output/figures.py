@@ -98,9 +98,8 @@ def training_curve(histories: Mapping[str, History], metric: str) -> Figure:
     figure, (left, right) = panels(2)
     draw_curves(left, series("loss"), xlabel="epoch", ylabel="training loss")
     found = series(f"train_{metric}", f"validation_{metric}")
-    draw_curves(
-        right, found, xlabel="epoch", ylabel=plain(next(iter(found)) if len(found) == 1 else metric.replace("_", " "))
-    )
+    ylabel = next(iter(found)) if len(found) == 1 else metric.replace("_", " ")
+    draw_curves(right, found, xlabel="epoch", ylabel=plain(ylabel))
     for axes in (left, right):
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         for end in np.cumsum([len(history) for history in histories.values()])[:-1]:

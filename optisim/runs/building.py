@@ -44,9 +44,8 @@ class Given(NamedTuple):
         for name, value, kind in (("model", model, nn.Module), ("task", task, Task)):
             if value is not None and not isinstance(value, kind):
                 call = f": write {value.__name__}()" if isinstance(value, type) else ""
-                raise OptisimError(
-                    f"the {name} must be a {'Flax module' if kind is nn.Module else 'Task'}, not {value!r}{call}"
-                )
+                wanted = "Flax module" if kind is nn.Module else "Task"
+                raise OptisimError(f"the {name} must be a {wanted}, not {value!r}{call}")
         return self._replace(model=model, task=task)
 
 
@@ -170,9 +169,8 @@ def _checked(network: Network, data: Dataset) -> Network:
         )
     params, batch, task = network.initial_params(), data.train.take(slice(64)), network.task
     outputs = jax.eval_shape(network.draw, params, network.tables, batch.inputs, jax.random.key(0))
-    with network.naming_errors(
-        network.conditions(inside=f"{type(task).__name__}.loss, behind {type(network.model).__name__},")
-    ):
+    where = f"{type(task).__name__}.loss, behind {type(network.model).__name__},"
+    with network.naming_errors(network.conditions(inside=where)):
         if jax.eval_shape(task.loss, outputs, batch.targets).shape:
             raise OptisimError(f"{type(task).__name__}: loss must give one number")
         network.measure(np.zeros(outputs.shape, outputs.dtype), batch.targets)
@@ -226,35 +224,32 @@ def connect(network: Network, hardware: Drivers | None, params: PyTree = None) -
     return connected(network, hardware, network.initial_params() if params is None else params)
 
 
-def describe_model(network: Network, params: PyTree, *, probe: bool) -> dict[str, Any]:
-    """The shapes of a user's model by module. With `probe`, also how each part answers a fixed input."""
-    shapes = {
-        "/".join(map(str, (key.key for key in path))): list(np.shape(leaf))
-        for path, leaf in jax.tree.leaves_with_path(params)
+def describe_model(network: Network) -> dict[str, Any]:
+    """The name of a user's model, and the shapes of its variables by path."""
+    leaves = jax.tree.leaves_with_path(network.initial_params())
+    shapes = {jax.tree_util.keystr(path, simple=True, separator="/"): list(np.shape(leaf)) for path, leaf in leaves}
+    return {"name": type(network.model).__name__, "shapes": shapes}
+
+
+def answers_of(network: Network, params: PyTree) -> dict[str, list[float]]:
+    """A sample of what each optics gives for a fixed input and, under "", of what the whole model gives."""
+    inputs: Any = np.random.default_rng(0).random(network.blank.shape, np.float32)
+    answers = {call.optics: call.frames for call in reversed(network.calls(params, inputs))}
+    answers = dict(reversed(answers.items())) | {"": network.simulated(params, inputs)}
+    return {
+        label: np.resize(np.ravel(a)[:: max(1, a.size // PROBE_VALUES)], PROBE_VALUES).tolist()
+        for label, a in answers.items()
     }
-    described: dict[str, Any] = {"name": type(network.model).__name__, "shapes": shapes}
-    if probe:
-        inputs: Any = np.random.default_rng(0).random(network.blank.shape, np.float32)
-        answers = {call.optics: call.frames for call in reversed(network.calls(params, inputs))}
-        answers = dict(reversed(answers.items())) | {"": network.simulated(params, inputs)}
-        described["answers"] = {
-            label: np.resize(np.ravel(a)[:: max(1, a.size // PROBE_VALUES)], PROBE_VALUES).tolist()
-            for label, a in answers.items()
-        }
-    return described
 
 
 def check_same_model(network: Network, recorded: Mapping[str, Any], params: PyTree = None) -> None:
     """Refuse a model with other parameters than the run's or, given the trained `params`, with other answers."""
-    name, shapes = (
-        type(network.model).__name__,
-        describe_model(network, network.initial_params(), probe=False)["shapes"],
-    )
+    name, shapes = type(network.model).__name__, describe_model(network)["shapes"]
     mismatch = f"{name} is not the model of this run, {recorded['name']}"
     for path in (path for path in recorded["shapes"] | shapes if shapes.get(path) != recorded["shapes"].get(path)):
         now, then = (tuple(own[path]) if path in own else "none" for own in (shapes, recorded["shapes"]))
         raise OptisimError(f"{mismatch}: for {path} it has {now}, and the run has {then}")
-    answers = describe_model(network, params, probe=True)["answers"] if params is not None else {}
+    answers = answers_of(network, params) if params is not None else {}
     for label, answer in answers.items():
         known = np.array(recorded["answers"].get(label, answer))
         # Another processor rounds differently, and may flip a few random bits.

@@ -79,9 +79,8 @@ class RunFolder:
         spec = dataclasses.asdict(data.spec)
         del spec["format_1"]
         about = {"data_sha256": data.fingerprint, "test_sha256": data.test.fingerprint(), "figures": []}
-        write_json(
-            self.path / "run.json", {"format_version": FORMAT_VERSION, **spec, **about, "settings": config, **more}
-        )
+        manifest = {"format_version": FORMAT_VERSION, **spec, **about, "settings": config, **more}
+        write_json(self.path / "run.json", manifest)
         write_arrays(self.path / SEEN, {"hashes": data.seen})
         self.ledger.path.touch()
         if config["data"] == IN_MEMORY:
@@ -109,10 +108,8 @@ class RunFolder:
             if manifest["format_version"] == 1:
                 maps: dict[str, Any] = {} if names else {"targets": "depths", "target_shape": shape[:2]}
                 return DataSpec(shape, names, {"": manifest["full_scale"]}, format_1=True, **maps)
-            stored: dict[str, Any] = {
-                field.name: manifest[field.name] for field in dataclasses.fields(DataSpec) if field.name != "format_1"
-            }
-            return DataSpec(**stored | {name: tuple(v) for name, v in stored.items() if isinstance(v, list)})  # type: ignore[arg-type]
+            stored: Any = {f.name: manifest[f.name] for f in dataclasses.fields(DataSpec) if f.name != "format_1"}
+            return DataSpec(**stored | {name: tuple(v) for name, v in stored.items() if isinstance(v, list)})
 
     def test_data(self) -> Split:
         """The test split of a run whose data was only in memory."""

@@ -55,9 +55,8 @@ class Run:
     @property
     def main_metric(self) -> str:
         """The name of the task's first metric, such as "accuracy" or "rmse"."""
-        return self.metrics.get("main_metric") or (
-            "balanced_accuracy" if "test_balanced_accuracy" in self.metrics else "accuracy"
-        )
+        in_format_1 = "balanced_accuracy" if "test_balanced_accuracy" in self.metrics else "accuracy"
+        return self.metrics.get("main_metric") or in_format_1
 
     @property
     def pictures(self) -> list[str]:
@@ -182,9 +181,8 @@ def metrics_of_test(network: Network, params: PyTree, test: Split, outputs: np.n
     found = network.measure(outputs, test.targets) | network.task.details(outputs, test.targets)
     if network.drivers:
         found["captures"] = test.size * sum(label in network.drivers for label in network.order)
-    return {f"test_{name}": value for name, value in found.items()} | hooks_of(network).measurements(
-        network, params, test
-    )
+    others = hooks_of(network).measurements(network, params, test)
+    return {f"test_{name}": value for name, value in found.items()} | others
 
 
 def stored_config(folder: RunFolder) -> Config:

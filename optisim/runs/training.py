@@ -138,12 +138,10 @@ class Attempt:
             folder.write_params(params)
             write_json(folder.path / "history.json", histories)
 
-        inputs = data.test.inputs
-        outputs = (
-            network.captured(trainer.cameras, "test", params, inputs)
-            if trainer.cameras
-            else network.simulated(params, inputs)
-        )
+        if trainer.cameras:
+            outputs = network.captured(trainer.cameras, "test", params, data.test.inputs)
+        else:
+            outputs = network.simulated(params, data.test.inputs)
         tested, inventory = metrics_of_test(network, params, data.test, outputs), hooks.inventory(network, params)
         main = next(iter(tested)).removeprefix("test_")
         drawn = {}
@@ -151,12 +149,10 @@ class Attempt:
             drawn = hooks.pictures(network, params, data) | network.task.pictures(data.test, outputs)
             drawn |= {name: draw() for name, draw in trained.pictures.items()}
             if trainer.cameras:
-                drawn[f"{'accuracy' if 'accuracy' in main else 'metric'}_against_captures"] = figures.against_captures(
-                    {"": histories}, main
-                )
-            drawn["training_curve"] = figures.training_curve(
-                histories, "accuracy" if "test_accuracy" in tested else main
-            )
+                kind = "accuracy" if "accuracy" in main else "metric"
+                drawn[f"{kind}_against_captures"] = figures.against_captures({"": histories}, main)
+            plotted = "accuracy" if "test_accuracy" in tested else main
+            drawn["training_curve"] = figures.training_curve(histories, plotted)
 
         last_epoch = [epoch for history in histories.values() for epoch in history][-1]
         metrics = {
@@ -171,18 +167,14 @@ class Attempt:
             "digital_parameters": inventory.digital,
             **trained.metrics,
         }
-        answers = (
-            building.describe_model(network, params, probe=True)["answers"]
-            if isinstance(network.config, ModelConfig)
-            else None
-        )
+        is_users = isinstance(network.config, ModelConfig)
+        answers = building.answers_of(network, params) if is_users else None
         with devices.in_step():
             metrics = {"format_version": folder.manifest()["format_version"], **metrics}
             if devices.leads():
                 names = [self.home.ledger.free_path(self.home.path / f"{name}.png").name for name in drawn]
-                folder.note(
-                    figures=names, **{"model": folder.manifest()["model"] | {"answers": answers}} if answers else {}
-                )
+                probed = {"model": folder.manifest()["model"] | {"answers": answers}} if answers else {}
+                folder.note(figures=names, **probed)
                 for name, figure in zip(names, drawn.values(), strict=True):
                     folder.ledger.write(folder.path / name, figures.png_bytes(figure))
             metrics["wall_seconds"] = round(trainer.checkpoints.wall_seconds, 2)
@@ -235,10 +227,7 @@ def start(
             network = building.as_stored(network, folder.manifest()["format_version"])
             building.check_same_model(network, folder.manifest()["model"])
         elif given.model is not None:
-            about = {
-                "model": building.describe_model(network, network.initial_params(), probe=False),
-                "task": building.describe_task(task),
-            }
+            about = {"model": building.describe_model(network), "task": building.describe_task(task)}
     with devices.in_step():
         if not resumed and devices.leads():
             if folder != home:

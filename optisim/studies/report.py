@@ -171,9 +171,8 @@ def _comparison(entries: list[Entry]) -> Html:
     }
     compared = [entry.comparison() for entry in entries]
     for found in compared:
-        found["main"] = (
-            f"{found['main_metric'].replace('_', ' ')} {shown(found['main_metric'], found['test_main_metric'])}"
-        )
+        metric = found["main_metric"]
+        found["main"] = f"{metric.replace('_', ' ')} {shown(metric, found['test_main_metric'])}"
     rows = [
         [element("a", found["run"], href=f"#run-{number}")]
         + ["–" if found[key] is None else form.format(found[key]) for key, (_, form) in columns.items()]
@@ -196,21 +195,17 @@ def _section(number: int, entry: Entry) -> Html:
         return table(("setting", "value", "meaning"), rows)
 
     defaults = element("details", element("summary", "The other settings, at their defaults"), listed(False))
-    classes = (
-        [element("p", "Classes: ", ", ".join(run.network.task.class_names))] if run.network.task.class_names else []
-    )
+    names = run.network.task.class_names
+    classes = [element("p", "Classes: ", ", ".join(names))] if names else []
     design = element("div", element("h3", "Design"), listed(True), defaults, *classes)
     results = element("div", element("h3", "Results"), table(("figure", "value"), metric_rows(run.metrics)))
     pictures = (picture(run.picture(name)._repr_png_() or b"", name.replace("_", " ")) for name in run.pictures)
     measured = []
-    if entry.tolerances:
-        drawn = picture(
-            figures.png_bytes(entry.tolerances.figure()), f"{entry.tolerances.measure.words} against each imperfection"
-        )
-        measured = [table(*entry.tolerances.limits()), element("p", entry.tolerances.conclusion()), drawn]
-    about = (
-        f"The model {type(run.network.model).__name__}." if run.config.system == "model" else type(run.config).__doc__
-    )
+    if study := entry.tolerances:
+        drawn = picture(figures.png_bytes(study.figure()), f"{study.measure.words} against each imperfection")
+        measured = [table(*study.limits()), element("p", study.conclusion()), drawn]
+    is_users = run.config.system == "model"
+    about = f"The model {type(run.network.model).__name__}." if is_users else type(run.config).__doc__
     return element(
         "section",
         element("h2", entry.name),

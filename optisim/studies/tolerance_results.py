@@ -112,15 +112,11 @@ class Tolerances:
 
     def limits(self) -> tuple[Sequence[str], list[Sequence[str]]]:
         """A table's header and rows."""
-        measure = self.measure
-        return ("imperfection", f"{measure.words} without it", f"worst that costs under {measure.allowed}"), [
-            (
-                name,
-                shown(measure.name, sweep.without),
-                "none of those tried" if sweep.limit is None else f"{sweep.limit:g}",
-            )
-            for name, sweep in self.sweeps.items()
-        ]
+        measure, rows = self.measure, list[Sequence[str]]()
+        for name, sweep in self.sweeps.items():
+            limit = "none of those tried" if sweep.limit is None else f"{sweep.limit:g}"
+            rows.append((name, shown(measure.name, sweep.without), limit))
+        return ("imperfection", f"{measure.words} without it", f"worst that costs under {measure.allowed}"), rows
 
     def conclusion(self) -> str:
         """A sentence with the yield, for all the imperfections together or for the only one at its worst."""
@@ -136,31 +132,15 @@ class Tolerances:
 
     def report(self) -> str:
         """The study as text, with its tables in Markdown."""
-        form = partial(shown, self.measure.name)
-        rows = [
-            (
-                name,
-                f"{value:g}",
-                form(mean),
-                f"{form(low)} to {form(high)}" if low < high else "the same",
-                f"{passing:.0%}",
-            )
-            for name, sweep in self.sweeps.items()
-            for value, mean, low, high, passing in sweep.points
-        ]
-        header = (
-            "imperfection",
-            "value",
-            f"mean {self.measure.words}",
-            "90% of draws",
-            f"yield for {form(self.threshold)}",
-        )
-        budget = ", ".join(f"{name.replace('_', ' ')} {value:.3g}" for name, value in self.light_budget.items())
-        parts = (
-            markdown_table(header, rows),
-            markdown_table(*self.limits()),
-            budget and f"at that many detected photons: {budget}",
-        )
+        form, words, rows = partial(shown, self.measure.name), self.measure.words, []
+        for name, sweep in self.sweeps.items():
+            for value, mean, low, high, passing in sweep.points:
+                spread = f"{form(low)} to {form(high)}" if low < high else "the same"
+                rows.append((name, f"{value:g}", form(mean), spread, f"{passing:.0%}"))
+        header = "imperfection", "value", f"mean {words}", "90% of draws", f"yield for {form(self.threshold)}"
+        parts = [markdown_table(header, rows), markdown_table(*self.limits())]
+        if budget := ", ".join(f"{name.replace('_', ' ')} {value:.3g}" for name, value in self.light_budget.items()):
+            parts.append(f"at that many detected photons: {budget}")
         return "\n\n".join(filter(None, (*parts, self.conclusion())))
 
     def figure(self) -> Figure:
@@ -184,15 +164,8 @@ class Tolerances:
         path, metric = self.subject.file_in(Path(folder)), self.measure.name
         points = [(name, point, sweep.without, "") for name, sweep in self.sweeps.items() for point in sweep.points]
         points += [(TOGETHER, self.together.point, np.nan, self.together.sizes)] if self.together else []
-        names = (
-            "imperfection",
-            "value",
-            f"mean_{metric}",
-            f"low_{metric}",
-            f"high_{metric}",
-            f"{metric}_without",
-            "yield",
-        )
+        statistics = f"mean_{metric}", f"low_{metric}", f"high_{metric}", f"{metric}_without"
+        names = "imperfection", "value", *statistics, "yield"
         common = {"threshold": self.threshold, "higher_is_better": self.measure.higher_is_better} | self.subject.about
         rows = [
             dict(zip(names, (name, *point[:4], without, point.passing), strict=True)) | common | {"sizes": sizes}

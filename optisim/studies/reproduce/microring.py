@@ -53,30 +53,15 @@ def _pruning(study: Study) -> None:
     power = [model.power(run.network, params)["power_mw"] for _, params in stages]
     for count, first, second in zip(counts, before, after, strict=True):
         target, paper = {44: ("≥ 98.44%", "98.44%"), 4: ("", "17.62% before")}.get(count, ("", ""))
-        study.report(
-            f"{count} kernels",
-            "mnist",
-            f"{percent(second)} ({percent(first)} before fine-tuning)",
-            target=target,
-            paper=paper,
-        )
-    study.report(
-        "4 kernels, fine-tuned on the banks",
-        "mnist",
-        outcome(run),
-        target="≥ 97.7%",
-        paper="96.79% in its text, 97.97% in its conclusion",
-    )
+        ours = f"{percent(second)} ({percent(first)} before fine-tuning)"
+        study.report(f"{count} kernels", "mnist", ours, target=target, paper=paper)
+    paper = "96.79% in its text, 97.97% in its conclusion"
+    study.report("4 kernels, fine-tuned on the banks", "mnist", outcome(run), target="≥ 97.7%", paper=paper)
 
     rounding = trainer_for(variant(weight_bits=4.3), data)
     coarse = model.problem_on_banks(rounding, stages[-1][1]).solve(Checkpoints(study.folder / "4.3-bits"))
-    study.report(
-        "4 kernels, 4.3 bits, trained for it",
-        "mnist",
-        percent(tested(coarse, weight_bits=4.3)),
-        target="within 0.3 points",
-        paper="a large loss",
-    )
+    ours = percent(tested(coarse, weight_bits=4.3))
+    study.report("4 kernels, 4.3 bits, trained for it", "mnist", ours, target="within 0.3 points", paper="a large loss")
     figure, axes = panels(2, size=(5.2, 4))
     for ax, scaled in zip(axes, (True, False), strict=True):
         by_bits = {
@@ -86,19 +71,14 @@ def _pruning(study: Study) -> None:
         title = "scaled to the full range" if scaled else "not scaled"
         draw_curves(ax, by_bits, xlabel="weight precision (bits)", ylabel="test accuracy", title=title)
         for name, (_, accuracies) in by_bits.items():
-            study.report(
-                f"{name} at {', '.join(map(str, BITS[2:]))} bits, {title}",
-                "mnist",
-                ", ".join(map(percent, accuracies[2:])),
-            )
+            measure = f"{name} at {', '.join(map(str, BITS[2:]))} bits, {title}"
+            study.report(measure, "mnist", ", ".join(map(percent, accuracies[2:])))
     study.report("power per kernel", "", f"{power[-1] / counts[-1]:.1f} mW", target="202.3 mW", paper="202.3 mW")
     study.draw("precision", figure)
     by_count = {"before fine-tuning": (counts, before), "after fine-tuning": (counts, after)}
-    study.draw("pruning", curves(by_count, xlabel="kernels", ylabel="test accuracy on the banks"))
-    study.draw(
-        "power",
-        curves({"": (power, after)}, xlabel="power, the paper's terms (mW)", ylabel="test accuracy on the banks"),
-    )
+    ylabel = "test accuracy on the banks"
+    study.draw("pruning", curves(by_count, xlabel="kernels", ylabel=ylabel))
+    study.draw("power", curves({"": (power, after)}, xlabel="power, the paper's terms (mW)", ylabel=ylabel))
 
 
 def _calibration(study: Study) -> None:

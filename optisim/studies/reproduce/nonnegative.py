@@ -42,37 +42,17 @@ def reproduce(study: Study) -> None:
         if study.wants("conversion", data):
             run = train(preset, preset)
             name, metrics = run.config.option("architecture").upper(), run.metrics
-            study.report(
-                f"{name}: same class after conversion",
-                data,
-                percent(metrics["conversion_agreement"]),
-                target="≥ 99.98%",
-            )
-            study.report(
-                f"{name}: converted, in exact arithmetic",
-                data,
-                percent(metrics["converted_accuracy"]),
-                target=target,
-                paper=theirs,
-            )
-            study.report(
-                f"{name}: then fine-tuned",
-                data,
-                f"{outcome(run)}; the shift costs up to {metrics['largest_range_bits']:.1f} bits",
-            )
+            agreement, converted = percent(metrics["conversion_agreement"]), percent(metrics["converted_accuracy"])
+            study.report(f"{name}: same class after conversion", data, agreement, target="≥ 99.98%")
+            study.report(f"{name}: converted, in exact arithmetic", data, converted, target=target, paper=theirs)
+            ours = f"{outcome(run)}; the shift costs up to {metrics['largest_range_bits']:.1f} bits"
+            study.report(f"{name}: then fine-tuned", data, ours)
     for activation, update, rebalance, rate, target, theirs in FROM_SCRATCH:
         if study.wants("scratch", data):
             words = [activation, update, "rebalanced" if rebalance else "plain"]
-            run = train(
-                "-".join(words), "scratch", activation=activation, update=update, rebalance=rebalance, outer_rate=rate
-            )
-            study.report(
-                f"from scratch: {', '.join(words)}",
-                data,
-                outcome(run),
-                target=target,
-                paper=theirs and theirs + AUTHORS,
-            )
+            changes = {"activation": activation, "update": update, "rebalance": rebalance, "outer_rate": rate}
+            run, paper = train("-".join(words), "scratch", **changes), theirs and theirs + AUTHORS
+            study.report(f"from scratch: {', '.join(words)}", data, outcome(run), target=target, paper=paper)
     if study.wants("optics", data):
         _on_optics(study, train("paper", "paper"))
         cnn = train("cnn", "cnn")
@@ -97,7 +77,5 @@ def _on_optics(study: Study, run: Run) -> None:
         ours += f", {devices['power_mw'] / 1000:,.0f} W"
         study.report(f"MLP on optics: {name}", DATA[0], ours)
         against_noise[name] = NOISE, noisy
-    study.draw(
-        "detector_noise",
-        curves(against_noise, xscale="log", xlabel="detector noise (share of full scale)", ylabel="test accuracy"),
-    )
+    figure = curves(against_noise, xscale="log", xlabel="detector noise (share of full scale)", ylabel="test accuracy")
+    study.draw("detector_noise", figure)

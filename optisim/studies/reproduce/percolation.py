@@ -43,19 +43,14 @@ def reproduce(study: Study) -> None:
         test, full = run.test_split(), run.config.option("bits")
         study.report(f"best: two stacked layers, {full} bits", "mnist", outcome(run), target="≥ 94%")
         shorter = [accuracy(run.network, run.params, test, bits=bits) for bits in STREAM_LENGTHS]
-        study.report(
-            f"the same at {', '.join(map(str, STREAM_LENGTHS))} bits", "mnist", ", ".join(map(percent, shorter))
-        )
+        lengths = ", ".join(map(str, STREAM_LENGTHS))
+        study.report(f"the same at {lengths} bits", "mnist", ", ".join(map(percent, shorter)))
         points = (*STREAM_LENGTHS, full), (*shorter, run.metrics["test_accuracy"])
-        study.draw(
-            "stream_length", curves({"": points}, xscale="log", xlabel="bits in a stream", ylabel="test accuracy")
-        )
+        figure = curves({"": points}, xscale="log", xlabel="bits in a stream", ylabel="test accuracy")
+        study.draw("stream_length", figure)
     if study.wants("one-layer", "mnist"):
-        study.report(
-            "one layer",
-            "mnist",
-            outcome(study.train("one-layer", PercolationConfig.preset("one-layer"), "mnist")),
-        )
+        run = study.train("one-layer", PercolationConfig.preset("one-layer"), "mnist")
+        study.report("one layer", "mnist", outcome(run))
     if study.wants("frozen", "mnist"):
         study.report_random_optics(study.train("best", PercolationConfig.preset("best"), "mnist"), "mnist")
 
@@ -79,9 +74,8 @@ def _paper_curves(study: Study) -> None:
         study.report(f"sigmoid fit, {name}", "", ours, paper=paper)
     study.draw("curves", figure)
     candidates = np.random.default_rng(0).random((100, 16, 16)) < 0.41
-    study.draw(
-        "spanning_path", grids(next(lit for lit in candidates if connected_to_both(lit, connectivity=8).any())[None], 8)
-    )
+    spanning = next(lit for lit in candidates if connected_to_both(lit, connectivity=8).any())
+    study.draw("spanning_path", grids(spanning[None], 8))
 
 
 def _steepness(study: Study) -> None:
@@ -93,16 +87,8 @@ def _steepness(study: Study) -> None:
     figure, axes = panels(3)
     for ax, (name, by_value) in zip(axes, sweeps.items(), strict=True):
         steepness = [-fit_sigmoid(P, firing)[0] for firing in by_value.values()]
-        draw_curves(
-            ax,
-            {"": (list(by_value), steepness)},
-            xlabel=name,
-            ylabel="steepness, −a",
-            xscale="log" if "contrast" in name else "linear",
-        )
-        study.report(
-            f"−a at {name} of {', '.join(f'{value:g}' for value in by_value)}",
-            "",
-            ", ".join(f"{s:.1f}" for s in steepness),
-        )
+        xscale = "log" if "contrast" in name else "linear"
+        draw_curves(ax, {"": (list(by_value), steepness)}, xlabel=name, ylabel="steepness, −a", xscale=xscale)
+        values = ", ".join(f"{value:g}" for value in by_value)
+        study.report(f"−a at {name} of {values}", "", ", ".join(f"{s:.1f}" for s in steepness))
     study.draw("steepness", figure)

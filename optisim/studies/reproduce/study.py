@@ -1,10 +1,9 @@
 """The mechanism behind `optisim reproduce`: train what a paper reports, and set ours beside it."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from jaxtyping import PyTree
 from matplotlib.figure import Figure
@@ -26,8 +25,7 @@ from optisim.runs.training import train
 C = TypeVar("C", bound=Config)
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """A line of a study's table: our result beside our target and the paper's."""
 
     measure: str
@@ -84,9 +82,7 @@ class Study:
         self.report("frozen random optics", data, ours)
 
     def table(self) -> str:
-        return markdown_table(
-            [f.name for f in dataclasses.fields(Row)], [dataclasses.astuple(row) for row in self.rows]
-        )
+        return markdown_table(Row._fields, self.rows)
 
 
 def trainer_of(run: Run, checkpoints: Checkpoints | None = None) -> Trainer:

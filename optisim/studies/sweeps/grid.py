@@ -45,9 +45,8 @@ class Grid:
     def config(self, point: Point) -> Config:
         settings = {name: value for name, value in point.settings.items() if name not in self.model_fields}
         fixed = {name: value for name, value in self.fixed.items() if name not in self.model_fields}
-        if fields := {
-            name: value for name, value in (self.fixed | point.settings).items() if name in self.model_fields
-        }:
+        everything = self.fixed | point.settings
+        if fields := {name: value for name, value in everything.items() if name in self.model_fields}:
             settings["model_fields"] = json.dumps(fields, sort_keys=True, default=str)
         return self.config_type.from_file(self.preset, {"system": self.config_type.system} | fixed, settings)
 
@@ -85,16 +84,8 @@ def read_grid(content: Mapping[str, Any], overrides: Mapping[str, Any], model_fi
     skipped = _skipped_labels(skipped, axes)
     if law and not all(is_number(label) and label > 0 for label, _ in axes.get(law, [(None, {})])):
         raise OptisimError(f"scaling_law must name an axis of positive numbers, and '{law}' is not one")
-    grid = Grid(
-        config_type,
-        preset,
-        fixed | dict(overrides),
-        axes,
-        skipped,
-        law,
-        pictures,
-        [name for name in model_fields if name not in known],
-    )
+    own_fields = [name for name in model_fields if name not in known]
+    grid = Grid(config_type, preset, fixed | dict(overrides), axes, skipped, law, pictures, own_fields)
     if next(grid.points(), None) is None:
         raise OptisimError("skip leaves no point to train")
     return grid

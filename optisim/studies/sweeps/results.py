@@ -190,17 +190,13 @@ class SweepResults:
         """Write the tables and plots, and delete those of an earlier grid."""
         if not leads():
             return
-        ledger, contents = Ledger(self.path), {}
+        ledger, contents, kind = Ledger(self.path), {}, "accuracy" if "accuracy" in self.columns[1] else "metric"
         for number, axis in enumerate(self.varied if self.finished else ()):
             name = axis if axis.isidentifier() and axis.isascii() else f"axis_{number}"
-            contents[f"{'accuracy' if 'accuracy' in self.columns[1] else 'metric'}_against_{name}.png"] = (
-                figures.png_bytes(self.figure(axis))
-            )
+            contents[f"{kind}_against_{name}.png"] = figures.png_bytes(self.figure(axis))
         if laws := [{"curve": name, **_law_columns(law)} for name, law in self.scaling_laws.items()]:
-            contents |= {
-                "scaling_law.png": figures.png_bytes(self.scaling_figure()),
-                "scaling_law.csv": rows_bytes(laws),
-            }
+            contents["scaling_law.png"] = figures.png_bytes(self.scaling_figure())
+            contents["scaling_law.csv"] = rows_bytes(laws)
         written = {self.write_table(), self.path / MARK}
         for name, content in contents.items():
             ledger.write(path := ledger.free_path(self.path / name), content)
@@ -229,15 +225,13 @@ def _grouped(outcomes: Iterable[Outcome], axes: Iterable[str]) -> dict[tuple, li
 def _errors(outcomes: Sequence[Outcome], axis: str) -> tuple[np.ndarray, np.ndarray]:
     sizes = np.array([outcome.point.labels[axis] for outcome in outcomes], float)
     found = (outcome.metrics for outcome in outcomes)
-    return sizes, np.array(
-        [1 - m["test_accuracy"] if "test_accuracy" in m else m[f"test_{m['main_metric']}"] for m in found]
-    )
+    errors = [1 - m["test_accuracy"] if "test_accuracy" in m else m[f"test_{m['main_metric']}"] for m in found]
+    return sizes, np.array(errors)
 
 
 def _mean_and_range(name: str, seeds: list[Outcome]) -> str:
-    mean, low, high = (
-        shown(name, float(f([outcome.metrics[name] for outcome in seeds]))) for f in (np.mean, np.min, np.max)
-    )
+    values = [outcome.metrics[name] for outcome in seeds]
+    mean, low, high = (shown(name, float(f(values))) for f in (np.mean, np.min, np.max))
     return f"{mean} ({low} to {high})" if len(seeds) > 1 else mean
 
 
@@ -247,21 +241,12 @@ def _law_row(name: str, law: ScalingLaw) -> tuple[str, ...]:
         return value if np.isnan(estimate.low) else f"{value} ({low} to {high})"
 
     verdict = "needs seeds" if np.isnan(law.b.low) else "within the interval" if law.b.low <= 1 <= law.b.high else "no"
-    return (
-        name,
-        interval(law.floor, ".2%"),
-        interval(law.a, ".3g"),
-        interval(law.b, ".2f"),
-        f"{law.misfit:.1%}",
-        verdict,
-    )
+    estimates = interval(law.floor, ".2%"), interval(law.a, ".3g"), interval(law.b, ".2f")
+    return name, *estimates, f"{law.misfit:.1%}", verdict
 
 
 def _law_columns(law: ScalingLaw) -> dict[str, float]:
-    estimates = {"floor": law.floor, "a": law.a, "b": law.b}
-    columns = {
-        name + suffix: number
-        for name, estimate in estimates.items()
-        for suffix, number in zip(("", "_low", "_high"), estimate, strict=True)
-    }
+    columns: dict[str, float] = {}
+    for name, (value, low, high) in (("floor", law.floor), ("a", law.a), ("b", law.b)):
+        columns |= {name: value, f"{name}_low": low, f"{name}_high": high}
     return columns | {"misfit": law.misfit}

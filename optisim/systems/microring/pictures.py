@@ -33,8 +33,7 @@ def bank_spectrum(chip: RingChip, detuning_rad: Array, weights: Array) -> Figure
     margin_um = chip.channel_spacing * chip.free_spectral_range_um / chip.finesse
     wavelength_um = np.linspace(chip.channel_um[0] - margin_um, chip.channel_um[-1] + margin_um, 1500)
     spectrum = {"drop − through": (wavelength_um, bank_weights(chip.bank(wavelength_um), detuning_rad))}
-    figure = curves(
-        spectrum, xlabel="wavelength (µm)", ylabel="weight", title="the first bank as tuned, with its channels"
-    )
+    title = "the first bank as tuned, with its channels"
+    figure = curves(spectrum, xlabel="wavelength (µm)", ylabel="weight", title=title)
     figure.axes[0].plot(chip.channel_um, weights, "o", color="tab:orange")
     return figure

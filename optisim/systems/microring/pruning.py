@@ -21,9 +21,8 @@ def kernel_counts(params: PyTree) -> tuple[int, ...]:
 
 def network_for(params: PyTree) -> ConvNet:
     """The `ConvNet` that these parameters fit."""
-    return ConvNet(
-        kernel_counts(params), params["Dense_0"]["bias"].size, params["Conv_0"]["kernel"].shape[0], fused=True
-    )
+    classes, kernel_size = params["Dense_0"]["bias"].size, len(params["Conv_0"]["kernel"])
+    return ConvNet(kernel_counts(params), classes, kernel_size, fused=True)
 
 
 def taylor_importance(params: PyTree, examples: Split) -> list[np.ndarray]:
@@ -39,9 +38,8 @@ def taylor_importance(params: PyTree, examples: Split) -> list[np.ndarray]:
 
         return jnp.concatenate(jax.grad(loss)([jnp.ones((batch.size, count)) for count in model.kernels]), axis=1)
 
-    importance = np.abs(in_batches(lambda index: gradients(examples.take(index)), np.arange(examples.size), 250)).mean(
-        axis=0
-    )
+    by_example = in_batches(lambda index: gradients(examples.take(index)), np.arange(examples.size), 250)
+    importance = np.abs(by_example).mean(axis=0)
     return [layer / (np.linalg.norm(layer) or 1) for layer in np.split(importance, np.cumsum(model.kernels)[:-1])]
 
 
@@ -61,10 +59,8 @@ def prune(params: PyTree, importance: list[np.ndarray], count: int) -> PyTree:
     pruned, incoming = {}, np.ones(params["Conv_0"]["kernel"].shape[2], bool)
     for i, outgoing in enumerate(np.split(kept, np.cumsum(kernel_counts(params))[:-1])):
         layer = jax.device_get(params[f"Conv_{i}"])
-        pruned[f"Conv_{i}"] = {
-            "kernel": layer["kernel"][:, :, incoming][..., outgoing],
-            "bias": layer["bias"][outgoing],
-        }
+        kernel = layer["kernel"][:, :, incoming][..., outgoing]
+        pruned[f"Conv_{i}"] = {"kernel": kernel, "bias": layer["bias"][outgoing]}
         incoming = outgoing
     dense = jax.device_get(params["Dense_0"])
     by_channel = dense["kernel"].reshape(-1, len(incoming), dense["bias"].size)

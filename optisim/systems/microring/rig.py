@@ -30,6 +30,7 @@ class RingRig(SimulatedRig):
             return jnp.asarray(severity * size * rng.normal(size=shape))
 
         rings, linewidth_rad = (chip.rings,), 2 * np.pi / chip.finesse
+        crosstalk = min(0.9, chip.heater_crosstalk + 0.02 * severity)
         self.faults = {
             "bank": replace(
                 bank,
@@ -37,9 +38,7 @@ class RingRig(SimulatedRig):
                 coupling_drop=bank.coupling_drop * jnp.exp(spread(0.03, rings)),
                 drop_bus=bank.drop_bus * jnp.exp(1j * spread(0.05, (*rings, 1))),
             ),
-            "heating": jnp.asarray(
-                chip.replace(heater_crosstalk=min(0.9, chip.heater_crosstalk + 0.02 * severity)).heating
-            ),
+            "heating": jnp.asarray(chip.replace(heater_crosstalk=crosstalk).heating),
             "efficiency": jnp.exp(spread(0.05, shapes.control_shape)),
             "resonance_rad": linewidth_rad * (0.3 * severity + spread(0.25, shapes.control_shape)),
             "laser": jnp.exp(spread(0.05, rings)),

@@ -53,32 +53,20 @@ class BankFile(Settings):
             for name in ("wavelength_um", "channel_um", "center_wavelength_um"):
                 microring.check_wavelengths(name, getattr(self, name))
         rings = len(self.radius_um)
-        lengths = dict.fromkeys(("coupling_in", "coupling_drop"), rings) | dict.fromkeys(
-            ("through_bus_um", "drop_bus_um"), rings - 1
-        )
+        lengths = {"coupling_in": rings, "coupling_drop": rings, "through_bus_um": rings - 1, "drop_bus_um": rings - 1}
         for name, length in (lengths | ({"tuning_phase_rad": rings} if self.tuning_phase_rad else {})).items():
-            if len(getattr(self, name)) != length:
-                raise OptisimError(
-                    f"{name} has {len(getattr(self, name))} values, but the {rings} rings of radius_um need {length}"
-                )
+            if (given := len(getattr(self, name))) != length:
+                raise OptisimError(f"{name} has {given} values, but the {rings} rings of radius_um need {length}")
         if self.channel_um:
             fsr = microring.free_spectral_range_um(np.mean(self.channel_um), max(self.radius_um), self.n_group)
-            if np.ptp(self.channel_um) >= fsr:
-                raise OptisimError(
-                    f"channel_um spans {np.ptp(self.channel_um):.4g} µm, and aliases across the FSR of {fsr:.4g} µm"
-                )
+            if (span := np.ptp(self.channel_um)) >= fsr:
+                raise OptisimError(f"channel_um spans {span:.4g} µm, and aliases across the FSR of {fsr:.4g} µm")
 
     def spectrum(self) -> dict[str, np.ndarray]:
         """Through and drop power for unit input, in float64."""
         require_memory(200 * len(self.wavelength_um) * len(self.radius_um), "this spectrum", "use fewer wavelengths")
-        lists = (
-            self.wavelength_um,
-            self.radius_um,
-            self.coupling_in,
-            self.coupling_drop,
-            self.through_bus_um,
-            self.drop_bus_um,
-        )
+        rings = self.radius_um, self.coupling_in, self.coupling_drop
+        lists = self.wavelength_um, *rings, self.through_bus_um, self.drop_bus_um
         with jax.enable_x64(True):
             with _as_user_error():
                 bank = microring.plan_bank(

@@ -28,9 +28,8 @@ class RingSurrogate(Surrogate):
     def __call__(self, z: PyTree, tables: PyTree, inputs: Array, controls: Array) -> Array:
         chip = self.chip
         heater_mw = (chip.heater_mw_for(controls) - chip.heater_bias_mw) * jnp.exp(0.2 * z["efficiency"])
-        heating = chip.heating + 0.1 * chip.heating[0, 0] * z["crosstalk"] * (
-            np.eye(chip.rings, k=1) + np.eye(chip.rings, k=-1)
-        )
+        neighbours = np.eye(chip.rings, k=1) + np.eye(chip.rings, k=-1)
+        heating = chip.heating + 0.1 * chip.heating[0, 0] * z["crosstalk"] * neighbours
         detuning = matmul(heater_mw, heating) + 2 * np.pi / chip.finesse * (z["resonance"] + z["temperature"])
         weights = bank_weights(chip.bank(), detuning) * jnp.exp(0.2 * z["gain"]) + 0.1 * z["offset"]
         return chip.frames(inputs, weights, self.kernel_shape) + 0.003 * z["black"]

@@ -46,34 +46,29 @@ class NonNegativeModel(Model):
     def constrain(self, network: Network, params: PyTree) -> PyTree:
         return params  # the optimisers keep the signs
 
+    def signed_network(self, trainer: Trainer) -> Network:
+        return trainer.network.changed(model=self.optics.signed)
+
     def start(self, trainer: Trainer) -> PyTree:
         """The untrained network, converted."""
-        initial = trainer.network.changed(model=self.optics.signed).initial_params()
+        initial = self.signed_network(trainer).initial_params()
         _, layers, report = convert(self.optics.signed, {"params": initial}, trainer.sample[:CALIBRATION_IMAGES])
         return {"layers": layers, **_full_scales(report)}
 
     def first_problem(self, trainer: Trainer) -> Problem | None:
         if self.settings.from_scratch:
             return None
-        signed = trainer.network.changed(model=self.optics.signed)
+        signed = self.signed_network(trainer)
         return trainer.problem(signed.initial_params(), network=signed, stage="signed")
 
     def stages(self, trainer: Trainer) -> Trained:
-        config, signed, test, sample = (
-            self.settings,
-            self.optics.signed,
-            trainer.data.test,
-            trainer.sample[:CALIBRATION_IMAGES],
-        )
-        problem, metrics = self.first_problem(trainer), {}
-        params = (
-            problem.solve(trainer.checkpoints) if problem else trainer.network.changed(model=signed).initial_params()
-        )
+        config, signed, test = self.settings, self.optics.signed, trainer.data.test
+        sample, problem, metrics = trainer.sample[:CALIBRATION_IMAGES], self.first_problem(trainer), {}
+        params = problem.solve(trainer.checkpoints) if problem else self.signed_network(trainer).initial_params()
         rails, layers, converted = convert(signed, {"params": params}, sample)
         if problem:
-            before = in_batches(
-                partial(jax.jit(partial(apply_at_full_precision, signed)), {"params": params}), test.inputs
-            )
+            exact = jax.jit(partial(apply_at_full_precision, signed))
+            before = in_batches(partial(exact, {"params": params}), test.inputs)
             after = in_batches(partial(jax.jit(rails.apply), layers), test.inputs)
             pairs = (before, test.targets), (after, test.targets), (after, before.argmax(axis=1))
             accuracies = (float(trainer.network.task.batch_accuracy(*pair)) for pair in pairs)
@@ -82,9 +77,7 @@ class NonNegativeModel(Model):
             start = {"layers": layers, **_full_scales(converted)}
             layers = self.problem_without_signs(trainer, start, epochs).solve(trainer.checkpoints)["layers"]
         report = measure(rails, layers, sample)[1]
-        described = {
-            name: own._replace(calibrated=converted[name].calibrated)._asdict() for name, own in report.items()
-        }
+        described = {name: report[name]._asdict() | {"calibrated": converted[name].calibrated} for name in report}
         ranges = {"layers": described, "largest_range_bits": max(layer.range_bits for layer in report.values())}
         return Trained({"layers": layers, **_full_scales(report)}, metrics | ranges)
 
@@ -103,26 +96,18 @@ class NonNegativeModel(Model):
             # Neither part starts at zero, where the multiplicative update would hold it.
             return rails | {"raising": jnp.maximum(bias, 0) + 0.05, "lowering": jnp.maximum(-bias, 0) + 0.05}
 
-        def whole(trained: PyTree) -> PyTree:
+        def whole(name: str, part: PyTree) -> PyTree:
             if not config.rebalance:
-                return {name: layers[name] | part for name, part in trained.items()}
-            return {
-                name: two_rail_layer(
-                    part["direct"], part["inverted"], part["raising"] - part["lowering"], layers[name]["ceiling"]
-                )
-                for name, part in trained.items()
-            }
+                return layers[name] | part
+            bias = part["raising"] - part["lowering"]
+            return two_rail_layer(part["direct"], part["inverted"], bias, layers[name]["ceiling"])
 
-        optimiser = (
-            multiplicative(config.outer_rate, config.inner_rate)
-            if config.update == "multiplicative"
-            else clipped_sgd(config.outer_rate)
-        )
-
+        clips = config.update == "clipped"
+        optimiser = clipped_sgd(config.outer_rate) if clips else multiplicative(config.outer_rate, config.inner_rate)
         exact = network.changed(overrides={"optics": "ideal"}) if config.optics.endswith("rings") else network
         return trainer.problem(
             {name: trained_part(layer) for name, layer in layers.items()},
-            build=lambda trained: params | {"layers": whole(trained)},
+            build=lambda trained: params | {"layers": {name: whole(name, part) for name, part in trained.items()}},
             changes={"epochs": epochs},
             optimiser=optimiser,
             validate=partial(exact.validate, split=trainer.data.validation),
@@ -146,22 +131,16 @@ class NonNegativeModel(Model):
         if self.settings.activation == "relu":  # only an unbounded activation can overrun its α
             count = jax.jit(NonNegativeNetwork(self.optics.signed).apply_and_count)
             for start in range(0, test.size, CALIBRATION_IMAGES):
-                clipped.update(
-                    jax.tree.map(int, count(params["layers"], test.inputs[start : start + CALIBRATION_IMAGES])[1])
-                )
+                counts = count(params["layers"], test.inputs[start : start + CALIBRATION_IMAGES])[1]
+                clipped.update(jax.tree.map(int, counts))
             warn_clipped(clipped)
-        return {
-            "clipped_inputs": clipped.total(),
-            **self.power(network, params),
-            **super().measurements(network, params, test),
-        }
+        light = super().measurements(network, params, test)
+        return {"clipped_inputs": clipped.total(), **self.power(network, params), **light}
 
     def inventory(self, network: Network, params: PyTree) -> Inventory:
         trained = [layer[name] for layer in params["layers"].values() for name in ("direct", "inverted", "bias")]
-        power, names = (
-            self.power(network, params),
-            {} if self.settings.optics.endswith("rings") else {"ring": "attenuator"},
-        )
+        power = self.power(network, params)
+        names = {} if self.settings.optics.endswith("rings") else {"ring": "attenuator"}
         return Inventory(count_values(trained), 0, {names.get(k, k): n for k, n in power["devices"].items()}, power)
 
 

@@ -1,7 +1,7 @@
 """Two-rail optics: one dense layer for any model, or a whole converted network."""
 
-import math
 from functools import partial
+from itertools import product
 from typing import Any
 
 import jax
@@ -82,9 +82,8 @@ class TwoRailNetwork(Optics):
     @property
     def positions(self) -> int:
         """How many times the busiest layer is used in one inference."""
-        return {"mlp": 1, "cnn": math.prod(self.input_shape[:2]), "rnn": self.input_shape[0]}[
-            self.settings.architecture
-        ]
+        height, width = self.input_shape[:2]
+        return {"mlp": 1, "cnn": height * width, "rnn": height}[self.settings.architecture]
 
     def training_bytes(self, batch_size: int) -> float:
         shapes = jax.eval_shape(self.signed.init, jax.random.key(0), jnp.zeros((1, *self.input_shape)))
@@ -119,16 +118,12 @@ class TwoRailNetwork(Optics):
     def simulate(self, inputs: Array, controls: PyTree) -> Array:
         if not controls:
             return jnp.zeros((len(inputs), self.classes))
-        (layers, full_scale), noise, photons = (
-            self._as_made(controls),
-            self.size("detector_noise"),
-            self.size("photons"),
-        )
+        layers, full_scale = self._as_made(controls)
+        noise, photons = self.size("detector_noise"), self.size("photons")
         spreads = {name: noise * top for name, top in full_scale.items()} if is_on(noise) else None
         detect = partial(self.current.measured, photons=photons) if is_on(photons) else None
-        return NonNegativeNetwork(self.signed).apply(
-            layers, inputs, noise=spreads, detect=detect, key=self.key, warn=False
-        )
+        network = NonNegativeNetwork(self.signed)
+        return network.apply(layers, inputs, noise=spreads, detect=detect, key=self.key, warn=False)
 
     def detect(self, light: Array) -> Array:
         return light  # each layer has its own detectors
@@ -155,21 +150,10 @@ class TwoRailNetwork(Optics):
 
     def pictures(self, params: PyTree) -> dict[str, Figure]:
         figure, axes = panels(2 * len(params["layers"]), 2)
-        rails = [
-            (name, rail, layer[rail]) for name, layer in params["layers"].items() for rail in ("direct", "inverted")
-        ]
-        for ax, (name, rail, weights) in zip(axes, rails, strict=True):
-            matrix = weights.reshape(-1, weights.shape[-1])
-            show(
-                ax,
-                matrix,
-                f"{name}: {rail} rail",
-                label="weight",
-                cmap="magma",
-                aspect="auto",
-                vmin=0,
-                vmax=np.quantile(matrix, 0.995),
-            )
+        for ax, (name, rail) in zip(axes, product(params["layers"], ("direct", "inverted")), strict=True):
+            weights = params["layers"][name][rail]
+            matrix, top = weights.reshape(-1, weights.shape[-1]), np.quantile(weights, 0.995)
+            show(ax, matrix, f"{name}: {rail} rail", label="weight", cmap="magma", aspect="auto", vmin=0, vmax=top)
             ax.set(xlabel="neuron", ylabel="input")
         return {"weights": figure}
 
@@ -180,9 +164,8 @@ class TwoRailNetwork(Optics):
         def by_synapse(layer: PyTree) -> dict[str, np.ndarray]:
             direct, inverted = (layer[rail].reshape(-1, layer["bias"].size) for rail in ("direct", "inverted"))
             shared = {"ceiling": np.reshape(layer["ceiling"], (-1, 1)), "bias": layer["bias"], "shift": layer["shift"]}
-            return {"direct": direct, "inverted": inverted} | {
-                k: np.broadcast_to(v, direct.shape) for k, v in shared.items()
-            }
+            repeated = {name: np.broadcast_to(value, direct.shape) for name, value in shared.items()}
+            return {"direct": direct, "inverted": inverted, **repeated}
 
         return long_table({name: by_synapse(layer) for name, layer in params["layers"].items()}, "input", "neuron")
 

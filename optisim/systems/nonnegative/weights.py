@@ -54,7 +54,6 @@ def on_balanced_banks(params: PyTree, chip: RingChip) -> PyTree:
     for name, layer in params.items():
         kernel, programmed = chip.realise(layer["direct"] - layer["inverted"], layer_number((name,)))
         report_unreached(name, programmed)
-        realised[name] = two_rail_layer(
-            jnp.maximum(kernel, 0), jnp.maximum(-kernel, 0), signed_bias(layer), layer["ceiling"]
-        )
+        direct, inverted = jnp.maximum(kernel, 0), jnp.maximum(-kernel, 0)
+        realised[name] = two_rail_layer(direct, inverted, signed_bias(layer), layer["ceiling"])
     return realised

@@ -35,10 +35,8 @@ class PercolationVoters(Model):
         return self.optics(images[..., 0]).reshape(len(images), self.classes, -1).mean(axis=2)
 
     def first_problem(self, trainer: Trainer) -> Problem:
-        network = trainer.network
-        shorter = (
-            network.changed(overrides={"bits": VALIDATION_BITS}) if self.settings.bits > VALIDATION_BITS else network
-        )
+        is_long = self.settings.bits > VALIDATION_BITS
+        shorter = trainer.network.changed(overrides={"bits": VALIDATION_BITS}) if is_long else trainer.network
         return trainer.problem(self.start(trainer), validate=partial(shorter.validate, split=trainer.data.validation))
 
     def measurements(self, network: Network, params: PyTree, test: Split) -> Metrics:

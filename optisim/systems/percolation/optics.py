@@ -101,10 +101,8 @@ class PercolationGrids(Optics):
         return params["wiring"]["layer_0"]["input"]
 
     def simulated_rig(self, params: PyTree, seed: int, severity: float) -> PercolationRig:
-        config, wiring = self.settings, self._wiring(params)
-        return PercolationRig(
-            Shapes.of(self), wiring, config.connectivity, config.bits, seed, severity, config.training_bits
-        )
+        config, shapes, wiring = self.settings, Shapes.of(self), self._wiring(params)
+        return PercolationRig(shapes, wiring, config.connectivity, config.bits, seed, severity, config.training_bits)
 
     def surrogate(self, params: PyTree) -> PercolationSurrogate:
         return PercolationSurrogate(self._wiring(params), self.settings.connectivity, self.settings.training_bits)

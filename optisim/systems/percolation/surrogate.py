@@ -28,16 +28,13 @@ class PercolationSurrogate(Surrogate):
         light = lit_probability(inputs.reshape(len(inputs), -1)[:, tables], controls)
         floor, ceiling = 0.5 * z["floor"] + 0.2 * z["stray"], 1 + 0.5 * z["ceiling"]
         key = salted(salted(jax.random.key(0), inputs), controls + floor)
-        return firing_probability(
-            key, floor + (ceiling - floor) * light, bits=self.bits, connectivity=self.connectivity
-        )
+        lit = floor + (ceiling - floor) * light
+        return firing_probability(key, lit, bits=self.bits, connectivity=self.connectivity)
 
     def penalty(self, z: PyTree) -> Array:
         """Keeps both ends within [0, 1], beyond which they would have a gradient but no effect."""
-        outside = jnp.abs(z["floor"] - jnp.clip(z["floor"], 0, 2)) + jnp.abs(
-            z["ceiling"] - jnp.clip(z["ceiling"], -2, 0)
-        )
-        return outside.mean()
+        floor, ceiling = z["floor"], z["ceiling"]
+        return jnp.mean(jnp.abs(floor - jnp.clip(floor, 0, 2)) + jnp.abs(ceiling - jnp.clip(ceiling, -2, 0)))
 
     def start(self, key: PRNGKeyArray, camera: Camera, captures: list[Capture]) -> tuple[PyTree, PyTree]:
         cells = jnp.zeros(self.wiring.shape)
