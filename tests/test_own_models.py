@@ -152,16 +152,14 @@ class Mixed(nn.Module):
     @nn.compact
     def __call__(self, images, train=False):
         frames = optisim.LightFieldConfig(image_side=8).optics()(images[..., 0]).reshape(len(images), -1)
-        banks = optisim.MicroringConfig().optics((64,), 10)
+        banks = optisim.MicroringConfig(programming="ring-by-ring").optics((64,), 10)  # which compiles much faster
         return nn.Dense(10)(nn.LayerNorm()(banks(nn.BatchNorm(not train, momentum=0.5, epsilon=1e-9)(frames))))
 
 
 @pytest.mark.slow
 def test_a_light_field_before_ring_banks_trains_also_with_hardware_for_the_light_field(fit, tmp_path):
-    run = fit(Mixed(), epochs=6)
-    assert run.metrics["test_accuracy"] > 0.6 and {"LightFieldOptics_0_array"} <= set(
-        fit(Mixed(), epochs=1, pictures=True).pictures
-    )
+    run = fit(Mixed(), epochs=6, pictures=True)
+    assert run.metrics["test_accuracy"] > 0.6 and "LightFieldOptics_0_array" in run.pictures
     found = optisim.tolerance(run, values={"stuck_fraction": 0.05, "temperature_k": 0.2, "photons": 1e5}, draws=4)
     assert found.together.point.mean < min(sweep.points[0].mean for sweep in found.sweeps.values()) + 0.05
     run.export(tmp_path / "both.csv")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from optisim.studies.reproduce import STUDIES, reproduce
+from optisim.studies.reproduce import STUDIES, nonnegative, percolation, reproduce
 from optisim.studies.reproduce.study import Study
 
 pytestmark = pytest.mark.slow
@@ -20,27 +20,50 @@ TINY = {
 BY_SYSTEM = {
     "metasurface": {"apertures": 16},
     "lightfield": {},
-    "microring": {"prune_step": 60},
+    "microring": {"prune_step": 60, "programming": "ring-by-ring"},
     "nonnegative": {"hidden": (2,)},
     "percolation": {"voters": 1, "grid_rows": 2, "grid_columns": 2},
+}
+# Runs that differ only in these share one training. test_settings.py checks that each has its effect.
+SHARED = {"lightfield": ("rig_seed", "severity", "target_weight")}
+# Each further value in a study's lists would compile another program for the same lines of the study.
+SHORTER = {
+    "lightfield": {"DEAD_FRACTIONS": (0.2,)},
+    "microring": {"BITS": (4.3,) * 3, "SPACINGS": (5.0,), "BANKS": 20},
+    "nonnegative": {"FROM_SCRATCH": nonnegative.FROM_SCRATCH[::7]},
+    "percolation": {
+        "digital_curve": lambda *_, curve=percolation.digital_curve, **__: curve(4, 256),
+        "STREAM_LENGTHS": (4,),
+    },
 }
 
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_a_study_runs_whole_at_a_tiny_size(name, digits, tmp_path, monkeypatch):
-    configure, asked = Study.configure, set()
+    configure, train, asked, trained = Study.configure, Study.train, set(), {}
 
     def shrunk(study, config, data):
         small = {"image_side": 4} | TINY | BY_SYSTEM[config.system]
         small = {key: value for key, value in small.items() if hasattr(config, key)}
+        small |= {"layers": 2} if config.system == "lightfield" and config.layers > 2 else {}
         idle = config.replace(**small).idle_settings()
         return configure(study, config.replace(**{k: v for k, v in small.items() if k not in idle}), data)
+
+    def train_once(study, name, config, data):
+        shrunk(study, config, data).check_effects()
+        config = config.replace(**{key: getattr(type(config), key) for key in SHARED.get(config.system, ())})
+        if (config, data) not in trained:
+            trained[config, data] = train(study, name, config, data)
+        return trained[config, data]
 
     def wants(study, part, data=None, wants=Study.wants):
         asked.add(part)
         return wants(study, part, data)
 
+    for constant, value in SHORTER.get(name, {}).items():
+        monkeypatch.setattr(STUDIES[name], constant, value)
     monkeypatch.setattr(Study, "configure", shrunk)
+    monkeypatch.setattr(Study, "train", train_once)
     monkeypatch.setattr(Study, "wants", wants)
     monkeypatch.setattr(Study, "pictures", False)
     keep = np.flatnonzero(digits["y_train"][:250] < 3)

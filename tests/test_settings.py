@@ -18,6 +18,7 @@ from optisim.hardware.camera import Camera
 from optisim.learning.config import SYSTEMS
 from optisim.learning.loop import Optimisation
 from optisim.learning.model import hooks_of
+from optisim.learning.network import Network
 from optisim.runs.building import Given
 from optisim.runs.training import train_given
 
@@ -41,10 +42,15 @@ DESIGNS = {
             {**RIG, "surrogate": "fnn", "layers": 2, "fine_tune_frames": 8},
         ],
     ),
-    "microring": ({"kernels": (2,), "keep_kernels": 2}, [{"kernels": (4,), "prune_step": 1, **DETECTOR}]),
+    "microring": (
+        {"kernels": (2,), "keep_kernels": 2, "programming": "ring-by-ring"},  # which compiles much faster
+        [{"kernels": (4,), "prune_step": 1, **DETECTOR}, {}],
+    ),
     "nonnegative": ({"hidden": (3,)}, [{"optics": "attenuators", **DETECTOR}]),
     "percolation": ({"voters": 1, "grid_rows": 2, "grid_columns": 2}, [{"connectivity": 4}]),
 }
+# Only for the design in the simulator. The drift per kelvin shows at another temperature, as in a tolerance study.
+SIMULATED = {"microring": {"drift_k": 0.01}}
 # Other values, where doubling or the next choice gives no valid one.
 OTHER = {
     "data": "b.npz",
@@ -99,28 +105,38 @@ class Differs(BaseException):
 
 
 class Trial:
-    """Trains a design once. A variant is stopped at the first training step or capture in which it differs."""
+    """Records a design's run. A variant is stopped at the first training step, capture or result in which it differs.
+
+    Training steps are compared by their arguments and their traced program, so they need not be compiled and taken.
+    """
 
     def __init__(self, config, patch):
         self.config, self.events, self.replay = config, [], None
-        run, frames = Optimisation.run, Camera._frames
+        programs, frames, validate = {}, Camera._frames, Network.validate
 
         def stepping(optimisation, state, tables, data, batches, key, *rest):
-            batch = jax.tree.map(lambda array: array[batches[0]], data)
-            program = jax.make_jaxpr(optimisation.step)(state, tables, batch, key)
-            text = re.sub("0x[0-9a-f]+", "", str(program))
-            what = digest(text, program.consts, state, tables, data, batches, jax.random.key_data(key))
-            return self.event(what, lambda: run(optimisation, state, tables, data, batches, key, *rest))
+            self.event(digest(state, tables, data, batches, jax.random.key_data(key)))
+            if optimisation not in programs:
+                batch = jax.tree.map(lambda array: array[batches[0]], data)
+                program = jax.make_jaxpr(optimisation.step)(state, tables, batch, key)
+                programs[optimisation] = digest(re.sub("0x[0-9a-f]+", "", str(program)), program.consts)
+            self.event(programs[optimisation])
+            return state, 1.0, 0.5
 
         def capturing(camera, inputs, controls):
             seen = frames(camera, inputs, controls)
             return self.event(digest(inputs, controls, seen), lambda: seen)
 
+        def validating(network, params, split):
+            """Not computed again: whatever would change it also changes the test at the end."""
+            return self.event(digest(params, split), lambda: validate(network, params, split))
+
+        patch.setattr(Network, "validate", validating)
         patch.setattr(Optimisation, "run", stepping)
         patch.setattr(Camera, "_frames", capturing)
-        self.result = self.outcome(config)
+        self.complete(config)
 
-    def event(self, what, compute):
+    def event(self, what, compute=lambda: None):
         if self.replay is None:
             self.events.append((what, compute()))
             return self.events[-1][1]
@@ -129,32 +145,23 @@ class Trial:
             raise Differs
         return result
 
-    def outcome(self, config):
+    def complete(self, config):
         shutil.rmtree("run", ignore_errors=True)
-        run = train_given(
-            config,
-            Given(Head() if config.system == "model" else None),
-            "run",
-            resume=False,
-            overwrite=False,
-            pictures=False,
-        )
+        given = Given(Head() if config.system == "model" else None)
+        run = train_given(config, given, "run", resume=False, overwrite=False, pictures=False)
         metrics = {name: value for name, value in run.metrics.items() if name != "wall_seconds"}
-        metrics |= (
-            run.network.light_needed(0.5, 100, 1) if hasattr(config, "photons") and not config.hardware_name else {}
-        )
-        return digest(
-            run.params,
-            repr(metrics),
-            hooks_of(run.network).arrays(run.network, run.params),
-            run.scores(run.test_split().inputs),
-        )
+        if hasattr(config, "photons") and not config.hardware_name:
+            metrics |= run.network.light_needed(0.5, 100, 1)
+        self.event(digest(run.params, repr(metrics)))
+        self.event(digest(hooks_of(run.network).arrays(run.network, run.params)))
+        self.event(digest(run.scores(run.test_split().inputs)))
 
     def verdict(self, field):
         self.replay = iter(self.events)
         try:
             changed = self.config.replace(**{field.name: other_value(field, getattr(self.config, field.name))})
-            return "ignored" if self.outcome(changed) == self.result else "effective"
+            self.complete(changed)
+            return "ignored"
         except Differs:
             return "effective"
         except OptisimError:
@@ -185,7 +192,7 @@ def verdicts(config, fields):
 def test_no_setting_is_ignored_and_each_has_an_effect_somewhere(system, tiny):
     fields = dataclasses.fields(SYSTEMS[system])
     has_rig = any(field.name == "hardware" for field in fields)
-    found = [verdicts(tiny(system, **changes), fields) for changes in [{}, *[RIG] * has_rig]]
+    found = [verdicts(tiny(system, **changes), fields) for changes in [SIMULATED.get(system, {}), *[RIG] * has_rig]]
     waiting = [field for field in fields if all(one[field.name] == "refused" for one in found)]
     for changes in DESIGNS[system][1]:
         here = verdicts(tiny(system, **changes), waiting)
