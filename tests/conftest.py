@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from jax._src import compiler
 
 import optisim
 from optisim.cli import main
@@ -35,7 +36,19 @@ def compile_once(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def compile_quickly(request):
     """Optimising a tiny program takes longer than running it. Modules marked `optimised` compile as users do."""
-    jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimised"))
+    quickly, usual = not request.node.get_closest_marker("optimised"), compiler.get_compile_options
+    jax.config.update("jax_disable_most_optimizations", quickly)
+
+    def with_older_emitter(*args, **kwargs):
+        options = usual(*args, **kwargs)
+        options.env_option_overrides = [*options.env_option_overrides, ("xla_cpu_use_fusion_emitters", False)]
+        return options
+
+    with pytest.MonkeyPatch.context() as patch:
+        # JAX 0.10 still has a code generator that takes a third of the time. XLA_FLAGS would set it for all modules.
+        if quickly and jax.__version_info__ < (0, 11):
+            patch.setattr(compiler, "get_compile_options", with_older_emitter)
+        yield
 
 
 @pytest.fixture(autouse=True)
