@@ -82,6 +82,9 @@ class LightFieldOptics(Optics):
         dead = self.dead.reshape(self.control_shape if self.colours == 1 else (*self.control_shape[:-1], 1))
         return params | {"controls": jnp.where(dead, 1, jnp.clip(params["controls"], 0, 1))}
 
+    def whole_pixels(self) -> dict[str, Any]:
+        return {} if self.current.pixel_fill else {"pixel_fill": 1.0}
+
     def imperfections(self) -> dict[str, Imperfection]:
         shifts = Imperfection([self.settings.bench.pitch_um * cells for cells in (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1)])
         return {
