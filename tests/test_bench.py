@@ -207,6 +207,7 @@ def test_the_limit_is_the_last_value_before_a_point_is_lost():
 @pytest.mark.slow
 def test_training_with_imperfections_and_for_brightness(few_digits, cli, refused, tmp_path, monkeypatch):
     config = MetasurfaceConfig.preset(data=few_digits, apertures=784, detector_distance_um=300, epochs=8, batch_size=50)
+    config = config.replace(source_distance_um=100, detector_spread=0.25, logit_scale=20, **POINTS)
     ideal = optisim.train(config, tmp_path / "ideal", pictures=False)
     robust = optisim.train(
         config.replace(phase_levels=8, photons=300, logit_scale=8), tmp_path / "robust", pictures=False

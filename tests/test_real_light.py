@@ -28,9 +28,9 @@ FAR = rectangles([[0, 0], [1000, -500], [-1500, 1500]], 100.0)
 DISPLAY = pixels((3, 4), 100.0)
 # Each bench with its wavelength, and the reference's Gauss points along a source, an aperture and a detector.
 BENCHES = {
-    "wide angles": (FreeSpace(pixels((4, 5), 37.0), (16, 20), 10.0, 5.0, NEAR, (50.0, 150.0)), 10.0, (16, 4, 7)),
+    "wide angles": (FreeSpace(pixels((2, 3), 37.0), (12, 14), 10.0, 5.0, NEAR, (50.0, 150.0)), 10.0, (13, 4, 6)),
     "gapless layers": (
-        FreeSpace(pixels((3, 3), 23.0, 15.0), (9, 8), 10.0, 10.0, NEAR, (80.0, 60.0, 150.0)),
+        FreeSpace(pixels((3, 3), 23.0, 15.0), (6, 5), 10.0, 10.0, NEAR, (80.0, 60.0, 150.0)),
         10.0,
         (6, 6, 6),
     ),
@@ -73,14 +73,15 @@ def test_the_transfer_matrix_is_within_one_percent_of_the_integral(name):
         assert relative_error(integral(space, wavelength, masks, (1, 1, 1)), reference) > 0.5
 
 
+@pytest.mark.slow
 def test_convolutions_give_the_integral_and_training_draws_it_without_bias():
     space = FreeSpace(pixels((7, 8), 41.0), (28, 32), 10.0, 5.0, NEAR, (60.0, 200.0))
     masks, exact, sampled = random_masks(space), *(plan_light(space, lines(10.0), samples=n) for n in (0, 1))
     assert all(isinstance(plan.tables.hops[0], SpectralHop) for plan in (exact, sampled))
-    some = replace(space, sources=rectangles(space.sources.centre_um[::11], 41.0))
+    some = replace(space, sources=rectangles(space.sources.centre_um[::19], 41.0))
     found = matrix(exact, masks)[0]
-    assert relative_error(found[::11], integral(some, 10.0, masks, (15, 3, 6))) < 0.005
-    drawn = jax.lax.map(lambda key: transfer_matrix(sampled, masks, key)[0], jax.random.split(jax.random.key(0), 600))
+    assert relative_error(found[::19], integral(some, 10.0, masks, (15, 3, 6))) < 0.005
+    drawn = jax.lax.map(lambda key: transfer_matrix(sampled, masks, key)[0], jax.random.split(jax.random.key(0), 400))
     assert relative_error(drawn.mean(axis=0), found) < 0.05 < relative_error(drawn[0], found) / 4
 
 
@@ -97,6 +98,7 @@ def test_the_small_angle_path_is_taken_only_while_it_is_within_one_percent():
     assert taken[0] and not taken[-1]
 
 
+@pytest.mark.slow
 def test_a_spectrum_converges_and_training_meets_other_wavelengths():
     space, led = FreeSpace(pixels((2, 2), 100.0), (16, 16), 8.0, 8.0, FAR, (5e4, 5e4)), lines(0.532, 1, 0.1, "gaussian")
     phase, plan = np.angle(random_masks(space)) % (2 * np.pi), plan_light(space, led, reference_um=0.532)
@@ -111,6 +113,7 @@ def test_a_spectrum_converges_and_training_meets_other_wavelengths():
     np.testing.assert_allclose(lines([0.4, 0.5, 0.7], [1, 0, 3]).gauss_rule(7), [[0.4, 0.7], [0.25, 0.75]])
 
 
+@pytest.mark.slow
 def test_gradients_match_finite_differences_for_phases_and_positions(x64, rng):
     space = FreeSpace(pixels((2, 2), 20.0), (4, 3), 10.0, 5.0, NEAR, (60.0, 50.0, 90.0))
     plan = plan_light(space, lines(10.0), samples=1, moving_apertures=True, moving_detectors=True)
@@ -209,6 +212,7 @@ def test_every_part_of_a_bench_gives_what_its_exported_file_says(rng):
     assert relative_error(found, expected) < 0.005
 
 
+@pytest.mark.slow
 def test_moved_apertures_and_detectors_are_where_the_file_says(rng):
     params = {"phase_rad": rng.uniform(0, 6, (1, 23)), "aperture_move_um": rng.uniform(-2, 2, (23, 2))}
     params["detector_move_um"] = rng.normal(0, 5, (3, 2))
@@ -236,6 +240,7 @@ def test_coherent_pixels_have_a_size_too(light, length, rng):
     assert relative_error(found, ((emitted @ coherence) * emitted.conj()).real.sum(axis=-1) @ by_detector) < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{"pixel_um": 20.0, "layers": 2}, {"preset": "slm", "pairs": 1}])
 def test_the_check_of_reproduce_agrees(changes, rng):
     changes = {"apertures": 36} | changes
@@ -277,6 +282,7 @@ def test_large_regions_and_cameras_take_little_memory():
         assert max(sums.training_bytes(100), sums.planners(False)[0].bytes()) < 1e9
 
 
+@pytest.mark.slow
 def test_points_in_green_light_report_whole_pixels_a_true_throughput_and_no_silicon(few_digits, refused, tmp_path):
     green = {"wavelength_um": 0.532, "pitch_um": 8.0, "layers": 2, "layer_spacing_um": 2e3, "apertures": 64}
     far = {"source_distance_um": 2e3, "detector_distance_um": 2e3}

@@ -29,7 +29,9 @@ HOSTILE = "=1+1<img src=x onerror=alert(1)>&amp;$x$"
 def test_a_released_run_evaluates_as_it_did(system):
     run = optisim.load_run(RELEASED / system)
     again = run.evaluate()
-    assert again.keys() - run.metrics.keys() == ({"test_whole_pixel_accuracy"} if system in ("metasurface", "lightfield") else set())
+    assert again.keys() - run.metrics.keys() == (
+        {"test_whole_pixel_accuracy"} if system in ("metasurface", "lightfield") else set()
+    )
     assert again["test_accuracy"] == pytest.approx(run.metrics["test_accuracy"], abs=0.003)
 
 

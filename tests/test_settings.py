@@ -34,7 +34,7 @@ DESIGNS = {
         {"apertures": 16, "detector_distance_um": 50.0},
         [
             {"layers": 2, "bandwidth": 0.005, "spectrum_um": (10, 10.1), **DETECTOR},
-            {"detection": "digital", "detectors": 4, "data": "colour.npz"},
+            {"detection": "digital", "data": "colour.npz"},
         ],
     ),
     "lightfield": (
@@ -79,6 +79,7 @@ OTHER = {
     "head": (2,),
     "index": 2.0,
     "pixel_um": 7.0,
+    "aperture_rows": 2,
     "contrast": 5.0,
     "photons": 300.0,
     "full_scale": 100.0,

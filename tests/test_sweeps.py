@@ -35,6 +35,9 @@ def test_a_sweep_matches_single_runs_outlives_failures_and_resumes(few_digits, r
         system = "metasurface"
         image_side = 8
         apertures = 256
+        source_width = 0
+        point_apertures = true
+        point_detectors = true
         epochs = 2
         pictures = false
         [grid]
