@@ -120,7 +120,7 @@ def test_gradients_match_finite_differences_for_phases_and_positions(x64, rng):
     weights = rng.normal(size=(1, 4, 3))
 
     def value(point):
-        moves = {"aperture_move_um": point[24:48].reshape(5, 3, 3), "detector_move_um": point[48:].reshape(3, 2)}
+        moves = {"aperture_move_um": point[24:48].reshape(4, 3, 2), "detector_move_um": point[48:].reshape(3, 2)}
         return jnp.sum(
             weights * transfer_matrix(plan, jnp.exp(1j * point[:24].reshape(1, 2, 4, 3)), jax.random.key(1), **moves)
         )
@@ -163,7 +163,7 @@ def frames(config, images, params=None):
     optics = config.optics(images.shape[1:])
     params = params or jax.jit(optics.init)(jax.random.key(0), images)["params"]
     found = np.asarray(jax.jit(optics.apply)({"params": params}, images))
-    assert 1e-4 < found.mean() / images.mean() < 10
+    assert 1e-3 < found.mean() / images.mean() < 10
     return found / optics.layout.reading_scale, optics.arrays(params)
 
 

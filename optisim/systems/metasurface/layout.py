@@ -86,8 +86,10 @@ class Layout:
         config = self.config
         if not config.has_unit_readings:
             return 1.0
-        return (config.source_distance_um * config.detector_distance_um) ** 2 / (
-            config.apertures * math.prod(self.image_shape)
+        lit = (config.apertures * math.prod(self.image_shape)) / (self.gaps_um[0] * self.gaps_um[-1]) ** 2
+        fill, spread_um2 = config.aperture_width**2, config.wavelength_um * np.array(self.gaps_um[1:-1])
+        return float(
+            1 / lit / np.prod(np.minimum(fill, config.apertures * (config.aperture_area_um2 / spread_um2) ** 2))
         )
 
     def space(self, sources: Regions | None = None, detectors: Regions | None = None) -> FreeSpace:
