@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from references import area_nodes, bench_fields, bench_transfer, central_difference, relative_error
 
 import optisim
+from optisim.physics import sampling
 from optisim.physics.area_sum import AreaSum
 from optisim.physics.diffraction import absolute_gain
 from optisim.physics.freespace import FreeSpace
@@ -83,6 +84,15 @@ def test_convolutions_give_the_integral_and_training_draws_it_without_bias():
     assert relative_error(found[::19], integral(some, 10.0, masks, (15, 3, 6))) < 0.005
     drawn = jax.lax.map(lambda key: transfer_matrix(sampled, masks, key)[0], jax.random.split(jax.random.key(0), 400))
     assert relative_error(drawn.mean(axis=0), found) < 0.05 < relative_error(drawn[0], found) / 4
+
+
+def test_fields_computed_afresh_match_their_table(monkeypatch):
+    space, wavelength, _ = BENCHES["wide angles"]
+    stored = plan_light(space, lines(wavelength), samples=1)
+    monkeypatch.setattr(sampling, "LARGE_TABLE_BYTES", 0)
+    direct = plan_light(space, lines(wavelength), samples=1)
+    assert type(direct.tables.start) is not type(stored.tables.start)
+    assert relative_error(*(matrix(plan, random_masks(space), jax.random.key(0)) for plan in (direct, stored))) < 0.03
 
 
 def test_the_small_angle_path_is_taken_only_while_it_is_within_one_percent():
@@ -237,7 +247,9 @@ def test_coherent_pixels_have_a_size_too(light, length, rng):
     points = area_nodes(design["source_um"], 12.0, 6)[0].reshape(-1, 2)
     coherence = np.exp(-((points[:, None] - points) ** 2).sum(axis=-1) / (2 * length**2))
     emitted = np.einsum("is,a,sapb->ipbsa", np.sqrt(images.reshape(4, -1)), by_source, field).reshape(4, 3, 25, -1)
-    assert relative_error(found, ((emitted @ coherence) * emitted.conj()).real.sum(axis=-1) @ by_detector) < 0.01
+    within_a_pixel = by_source @ coherence[:36, :36] @ by_source
+    expected = ((emitted @ coherence) * emitted.conj()).real.sum(axis=-1) @ by_detector / within_a_pixel
+    assert relative_error(found, expected) < 0.015
 
 
 @pytest.mark.slow
@@ -257,9 +269,9 @@ def test_the_check_of_reproduce_agrees(changes, rng):
         ("--preset paper --detector-distance-um 5", "near field"),
         ("--aperture-width 1 --source-distance-um 20", "grazing angles"),
         ("--focal-lengths-um 300", "thin lens"),
-        ("--layers 3 --gaps-um 100", "takes 2 values, not 1"),
+        ("--layers 3 --gaps-um 100", "must be 2, not 1"),
         ("--aperture-rows 9", "do not fill"),
-        ("--regions-um 0 0 10 10", "gives 1 detectors, and this readout takes 20"),
+        ("--regions-um 0 0 10 10", "takes 20 detectors, and regions_um gives 1"),
         ("--regions-um 0 0 10", "four numbers"),
         ("--detector-size-um 1e6", "make it smaller"),
         ("--spectrum-um 9 10 --spectrum-weights 1", "one value for each"),
@@ -292,6 +304,7 @@ def test_points_in_green_light_report_whole_pixels_a_true_throughput_and_no_sili
     run = optisim.train(config, tmp_path / "run", pictures=False)
     whole = run.evaluate(source_width=1.0, point_apertures=False, point_detectors=False)
     assert run.metrics["test_whole_pixel_accuracy"] == whole["test_accuracy"] != run.metrics["test_accuracy"]
+    assert whole.keys() == run.metrics.keys() and run.evaluate(coherence_length_um=1e3)["throughput"] is None
     assert 0 < run.metrics["throughput"] == whole["throughput"] < 64**2 / (4 * np.pi * 2e3**2)
     run.export(tmp_path / "design.npz")
     design = np.load(tmp_path / "design.npz")

@@ -13,6 +13,7 @@ from optisim.errors import OptisimError
 from optisim.learning.network import Metrics, Network
 
 WHOLE_PIXELS = "test_whole_pixel_"
+BUDGET = ("throughput", "emitted_photons", "light_energy_pj")
 # A result that a run only adds to its own is estimated, if computing it exactly takes more operations than this.
 MOST_OPERATIONS = 3e12
 

@@ -28,8 +28,8 @@ KEPT_ENTRIES = 2**25
 
 
 @pytree
-class MovingStart:
-    """The fields of detectors' points that training moves, computed afresh in two floats."""
+class DirectStart:
+    """The fields of detectors' points, computed afresh in two floats: where they move, or a table would be large."""
 
     # Coordinates in wavelengths as `Wave.split` gives them, along y and x: by (node, site) and by (site, node).
     detector: list[Float[Array, "_ _ 2 3"]]
@@ -37,7 +37,7 @@ class MovingStart:
     projection: list[Complex[Array, "_ _ _"]]
     wavelength_um: Float[Array, ""]
 
-    def from_point(self, row: Any, column: Any, y_node: Any, x_node: Any, move_um: Array) -> Field:
+    def from_point(self, row: Any, column: Any, y_node: Any, x_node: Any, move_um: Any = 0.0) -> Field:
         point = self.detector[0][y_node, row] + self.detector[1][x_node, column]
         point = point.at[1, :2].add(move_um / self.wavelength_um)
         nodes = self.aperture[0][:, :, None, None] + self.aperture[1]
@@ -49,7 +49,7 @@ class MovingStart:
 class Crossing:
     """One wavelength's tables: from the near regions to the first layer, and across each further gap."""
 
-    start: MatrixHop | MovingStart
+    start: MatrixHop | DirectStart
     hops: list[MatrixHop | SpectralHop]
 
 

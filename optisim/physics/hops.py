@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex
 from scipy.fft import fft, next_fast_len
-from scipy.interpolate import CubicSpline
+from scipy.interpolate import make_interp_spline
 
 from optisim.physics.numerics import einsum, pytree, static
 from optisim.physics.waves import Wave
@@ -23,6 +23,8 @@ Field = Complex[Array, "_ _ _ _"]
 # For each number in an FFT and each complex product outside one: the operations of a matrix product that take as long.
 FFT_COST, PRODUCT_COST = 350, 120
 MOST_WRITTEN_OUT = 64
+# Tables are made in blocks of so many numbers, for a wave of so many terms.
+BLOCK_ENTRIES, TERMS_ALLOWED_FOR = 2**20, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,13 +169,14 @@ class Gap:
         spans = list(zip(self.reach_um, self._cycles(wave.wavelength_um), strict=True))
         (y, x), (fine_y, fine_x) = (
             [np.linspace(0, reach, int(density * cycles) + least) for reach, cycles in spans]
-            for density, least in ((1.5, 16), (12, 64))
+            for density, least in ((1.1, 16), (4, 48))
         )
         left, singular, right = np.linalg.svd(rest(y, x), full_matrices=False)
         terms = max(1, int(np.sum(np.cumsum(singular[::-1] ** 2) > error**2 * np.sum(singular**2))))
         scale = singular[:terms] ** -0.5
-        u = CubicSpline(fine_y, rest(fine_y, x) @ right[:terms].conj().T * scale)
-        v = CubicSpline(fine_x, rest(y, fine_x).T @ left[:, :terms].conj() * scale)
+        to_u, to_v = right[:terms].conj().T * scale, left[:, :terms].conj() * scale
+        u = make_interp_spline(fine_y, _in_blocks(lambda dy: rest(dy, x) @ to_u, fine_y, len(x)), k=5)
+        v = make_interp_spline(fine_x, _in_blocks(lambda dx: rest(y, dx).T @ to_v, fine_x, len(y)), k=5)
         return [lambda offset, smooth=smooth: along(offset)[..., None] * smooth(np.abs(offset)) for smooth in (u, v)]
 
     def plan(self, factors: list[Any], wavelength_um: float, gain: complex, *, spectral: bool) -> tuple[Any, Any]:
@@ -190,23 +193,40 @@ class Gap:
                 tables.append(_by_lag(origin, target, factor)[..., lag + origins - 1])
             else:
                 tables.append(_by_site(origin, target, factor, wavelength_um))
-        return (gain * tables[0]).astype(jnp.result_type(complex)), tables[1].astype(jnp.result_type(complex))
+        return _rounded(tables[0] if gain == 1 else gain * tables[0]), _rounded(tables[1])
 
 
 def _by_lag(origin: Basis, target: Basis, factor: Any) -> np.ndarray:
     """A factor by (term, origin channel, target channel, target site − origin site from its lowest value)."""
     lag = np.arange(1 - len(origin.site_um), len(target.site_um))
     lag_um = lag * origin.pitch_um + target.site_um[0] - origin.site_um[0]
-    values = factor(lag_um[:, None, None] + target.offset_um[0] - origin.offset_um[0][:, None])
-    return np.einsum("labr,ma,pb->rmpl", values, origin.projection, target.projection, optimize=True)
+    within_um = target.offset_um[0] - origin.offset_um[0][:, None]
+
+    def projected(lag_um: np.ndarray) -> np.ndarray:
+        values = factor(lag_um[:, None, None] + within_um)
+        return _rounded(np.einsum("labr,ma,pb->lrmp", values, origin.projection, target.projection, optimize=True))
+
+    return np.moveaxis(_in_blocks(projected, lag_um, TERMS_ALLOWED_FOR * within_um.size), 0, -1)
 
 
 def _by_site(origin: Basis, target: Basis, factor: Any, wavelength_um: float) -> np.ndarray:
-    """A factor by (term, origin channel, target channel, origin site, target site), a few origins at a time."""
-    at_origin, at_target, nodes_um = origin.weights(wavelength_um), target.weights(wavelength_um), origin.nodes_um
-    step, blocks = max(1, 2**15 // (target.nodes_um.size * nodes_um.shape[1])), []
-    for start in range(0, len(nodes_um), step):
-        values = factor(target.nodes_um - nodes_um[start : start + step, :, None, None])
-        by_target = at_target @ values  # (origin site, origin node, target site, target channel, term)
-        blocks.append(np.einsum("oma,oatpr->rmpot", at_origin[start : start + step], by_target, optimize=True))
-    return np.concatenate(blocks, axis=3)
+    """A factor by (term, origin channel, target channel, origin site, target site)."""
+    at_origin, at_target, nodes_um = origin.weights(wavelength_um), target.weights(wavelength_um), target.nodes_um
+
+    def projected(sites: np.ndarray) -> np.ndarray:
+        values = factor(nodes_um[sites, :, None, None] - origin.nodes_um)
+        by_origin = at_origin @ values  # (target site, target node, origin site, origin channel, term)
+        return _rounded(np.einsum("tpb,tbomr->trmpo", at_target[sites], by_origin, optimize=True))
+
+    width = TERMS_ALLOWED_FOR * origin.nodes_um.size * nodes_um.shape[1]
+    return np.moveaxis(_in_blocks(projected, np.arange(len(nodes_um)), width), 0, -1)
+
+
+def _in_blocks(function: Any, rows: np.ndarray, width: int) -> np.ndarray:
+    """A function of a few rows at a time, for each of which it holds `width` numbers."""
+    step = max(1, BLOCK_ENTRIES // width)
+    return np.concatenate([function(rows[start : start + step]) for start in range(0, len(rows), step)])
+
+
+def _rounded(table: np.ndarray) -> np.ndarray:
+    return table.astype(jnp.result_type(complex), copy=False)

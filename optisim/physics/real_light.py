@@ -100,6 +100,8 @@ class Planner:
         by_wavelength = [self.sums.tables(float(each), self.shifts_um) for each in wavelength_um]
 
         def stacked(*tables: Array) -> Array:
+            if len(tables) == 1:
+                return jnp.asarray(np.asarray(tables[0])[None, None])
             # Longer wavelengths need fewer terms, and get zeros for the rest.
             together = np.zeros(
                 (len(tables), *np.max([table.shape for table in tables], axis=0).astype(int)), tables[0].dtype

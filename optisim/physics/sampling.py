@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optisim.physics import quadrature
-from optisim.physics.area_sum import AreaSum, Crossing, MovingStart
+from optisim.physics.area_sum import AreaSum, Crossing, DirectStart
 from optisim.physics.freespace import FreeSpace
 from optisim.physics.grids import centred
 from optisim.physics.hops import Basis, Gap, MatrixHop, SpectralHop
@@ -19,6 +19,8 @@ from optisim.physics.waves import Wave
 MARGIN = 8
 # More nodes than this along one side of a region or an aperture are refused before any table is made.
 MOST_NODES = 4000
+# Training uses few of a table's fields in each step, so it computes them directly if the table is larger than this.
+LARGE_TABLE_BYTES = 2e8
 
 
 class Request(NamedTuple):
@@ -66,6 +68,12 @@ class Sampling:
         start_cost = 8 * self.gaps[0].terms(wavelength_um) * math.prod(basis.size for basis in self.gaps[0].target)
         self.fields = len(self.near) * self.starts[0].drawn * self.starts[1].drawn
         self.cost = self.fields * (start_cost + sum(map(min, costs)))
+
+    @property
+    def starts_directly(self) -> bool:
+        can = self.request.samples and self.backwards and self.request.reads != "real"
+        is_large = self.gaps[0].bytes(self.wavelength_um, spectral=False)[0] > LARGE_TABLE_BYTES
+        return self.request.moving_detectors or bool(can and is_large)
 
     def _cycles(self, here: int, neighbour: int, axis: int, width_um: float, *, intensity: bool = False) -> float:
         """The most cycles of the field or the intensity across a width, on one of `planes` and towards another."""
@@ -216,7 +224,12 @@ class Sampling:
             is_first, is_last = i == 0, i == self.space.layers
             wave = Wave(wavelength_um, obliquity=int(min(self.planes[i : i + 2]) > 0))
             gain = 1 + 0j if is_first or is_last else self.space.aperture_width_um**2 / (1j * wavelength_um)
-            factors = gap.factors(wave.squared() if self.request.reads == "real" else wave, self.request.error / 2)
+            is_direct = is_first and self.starts_directly
+            factors = (
+                []
+                if is_direct
+                else gap.factors(wave.squared() if self.request.reads == "real" else wave, self.request.error / 2)
+            )
             by_gap.append([])
             for shift_um in shifts_um:
                 side = "origin" if is_first else "target"
@@ -224,8 +237,8 @@ class Sampling:
                     side: tuple(basis.shifted(-by) for basis, by in zip(getattr(gap, side), shift_um, strict=True))
                 }
                 placed = replace(gap, **moved) if is_first or is_last else gap  # type: ignore[arg-type]
-                if is_first and self.request.moving_detectors:
-                    by_gap[-1].append(_moving_start(placed, wave))
+                if is_direct:
+                    by_gap[-1].append(_direct_start(placed, wave))
                     continue
                 y, x = map(jnp.asarray, placed.plan(factors, wavelength_um, gain, spectral=spectral))
                 sites: Any = tuple(len(basis.site_um) for basis in gap.target)
@@ -233,13 +246,13 @@ class Sampling:
         return [Crossing(start, hops) for start, *hops in zip(*by_gap, strict=True)]
 
 
-def _moving_start(gap: Gap, wave: Wave) -> MovingStart:
+def _direct_start(gap: Gap, wave: Wave) -> DirectStart:
     def split(nodes_um: np.ndarray, axis: int, z_um: float) -> Any:
         points = np.zeros((nodes_um.size, 3))
         points[:, 1 - axis], points[:, 2] = nodes_um.ravel(), z_um * axis
         return wave.split(points).reshape(*nodes_um.shape, 2, 3)
 
-    return MovingStart(
+    return DirectStart(
         [split(basis.nodes_um.T, axis, gap.distance_um) for axis, basis in enumerate(gap.origin)],
         [split(basis.nodes_um, axis, 0.0) for axis, basis in enumerate(gap.target)],
         [jnp.asarray(basis.weights(wave.wavelength_um)) for basis in gap.target],

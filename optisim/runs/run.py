@@ -18,7 +18,7 @@ from optisim.data.sources import IN_MEMORY, Source, load_inputs, load_test_split
 from optisim.errors import OptisimError, ShapeError, reading, unknown
 from optisim.learning.config import Config
 from optisim.learning.drivers import Drivers
-from optisim.learning.light import WHOLE_PIXELS
+from optisim.learning.light import BUDGET, WHOLE_PIXELS
 from optisim.learning.model import hooks_of
 from optisim.learning.network import Metrics, Network
 from optisim.output.files import arrays_bytes, check_target, csv_bytes, read_json, write_bytes
@@ -106,7 +106,7 @@ class Run:
             return self.metrics | {
                 name: value for name, value in measured.items() if name in self.metrics or name.startswith(WHOLE_PIXELS)
             }
-        once = hooks_of(network).measured_once
+        once = *hooks_of(network).measured_once, *BUDGET
         stale = [name for name in self.metrics if name in once or name.startswith(("test_", "surrogate_"))]
         return self.metrics | dict.fromkeys(stale) | {"test_size": test.size} | measured
 

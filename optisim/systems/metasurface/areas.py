@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from optisim.console import say
 from optisim.errors import OptisimError
 from optisim.memory import require_memory
 from optisim.physics import diffraction, real_light
@@ -22,7 +23,7 @@ from optisim.systems.metasurface.layout import Layout, grid_sites
 
 # An estimate from a training plan averages this many draws, or as many as take this many operations.
 ESTIMATE_DRAWS, ESTIMATE_OPERATIONS = 8, 5e10
-MOST_OPERATIONS = 1e16
+SLOW_OPERATIONS, MOST_OPERATIONS = 1e12, 1e16
 SMALLER = "use fewer apertures, or fewer or smaller detectors"
 
 
@@ -46,12 +47,20 @@ class AreaSums:
         finest_um = config.wavelength_um / (6 * max(self.layout.space().steepest(0, 1, axis) for axis in (0, 1)))
         if width_um and config.coherence_length_um < finest_um / 8:  # no angle of the bench can tell
             return 0
-        return max(1, math.ceil(width_um / max(config.coherence_length_um / 3, finest_um)))
+        return max(1, math.ceil(width_um / max(config.coherence_length_um / 4, finest_um)))
 
     @property
     def _within(self) -> np.ndarray:
         """The centres of a pixel's parts along an axis, in pixels."""
         return centred(self.parts, self.layout.source_width_um / self.layout.source_pitch_um / self.parts)
+
+    @property
+    def _pixel_coherence(self) -> float:
+        """The sum over all pairs of a pixel's parts. Dividing by it keeps its brightness on the axis as ℓ changes."""
+        if self.parts < 2:
+            return 1.0
+        apart_um = np.subtract.outer(self._within, self._within) * self.layout.source_pitch_um
+        return float(np.exp(-0.5 * (apart_um / self.config.coherence_length_um) ** 2).sum() ** 2)
 
     def _planners(self, training: bool) -> list[Planner]:
         config, layout, sources = self.config, self.layout, None
@@ -87,6 +96,10 @@ class AreaSums:
         if (operations := self.operations(training=training)) > MOST_OPERATIONS:
             raise OptisimError(
                 f"this bench takes {operations:.0e} operations, of at most {MOST_OPERATIONS:.0e}: {SMALLER}"
+            )
+        if not training and operations > SLOW_OPERATIONS:
+            say(
+                f"planning a large bench: a test takes {operations:.0e} operations, and a CPU does about 1e+11 a second"
             )
         return [planner.plan(self.config.wavelength_um) for planner in planners]
 
@@ -143,7 +156,7 @@ class AreaSums:
                 light = diffraction.light_from(own, images.reshape(len(images), -1), "coherent")
             total += share * light.sum(axis=1)
         areas = layout.detector_area_um2
-        return (total * (areas / areas.mean()) / max(1, self.parts) ** 4).reshape(len(inputs), -1)
+        return (total * (areas / areas.mean()) / self._pixel_coherence).reshape(len(inputs), -1)
 
 
 @contextmanager

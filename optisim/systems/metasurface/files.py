@@ -56,6 +56,7 @@ def arrays(layout: Layout, params: PyTree) -> dict[str, np.ndarray]:
     }
     if config.layers > 1:
         found["layer_spacing_um"] = config.gaps_um or config.layer_spacing_um
+    found |= {name: value for name in ("dispersion_per_um", "coherence_length_um") if (value := getattr(config, name))}
     if config.focal_lengths_um:
         found["focal_length_um"] = config.focal_lengths_um
     if "amplitude" in params:

@@ -82,11 +82,16 @@ class MetasurfaceOptics(Optics):
             raise OptisimError(f"{self.label}: {config.surfaces} surfaces cannot share {self.detectors} detectors")
         if placed not in (0, self.detectors):
             setting = "regions_um" if config.regions_um else "camera_pixels"
-            raise OptisimError(f"{setting} gives {placed} detectors, and this readout takes {self.detectors}")
+            raise OptisimError(
+                f"this readout takes {self.detectors} detectors, and {setting} gives {placed}: use digital detection"
+            )
         if self.input_shape[2:] != (3,) * config.colour or len(self.input_shape) < 2:
             wanted = "(height, width, 3) with colour" if config.colour else "(height, width) without colour"
             raise OptisimError(f"{self.label} takes images of {wanted}, not {self.input_shape}")
-        return _sums(self.current, self.input_shape, self.detectors)
+        current = self.current
+        if config.camera_pixels and not config.detector_pitch_um:  # testing another size leaves the pixels in place
+            current = current.replace(detector_pitch_um=config.detector_size_um or config.pitch_um)
+        return _sums(current, self.input_shape, self.detectors)
 
     @property
     def layout(self) -> Layout:

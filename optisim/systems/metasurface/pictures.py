@@ -1,20 +1,20 @@
 """Pictures of a bench, of its masks and of the light behind them."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PatchCollection
 from matplotlib.figure import Figure
-from matplotlib.patches import Ellipse, Rectangle
+from matplotlib.patches import Rectangle
 from matplotlib.patheffects import withStroke
 
 from optisim.output.figures import MAX_LABELLED_CLASSES, panels, plain, show
 from optisim.systems.metasurface.layout import Layout, grid_sites
 
 MAX_SURFACES = 16
+MASK_NAMES = {"phase": "phase", "amplitude": "amplitude", "both": "phase, amplitude", "clear": "stop"}
 LABEL_STYLE: dict[str, Any] = {
     "color": "white",
     "size": 7,
@@ -47,42 +47,34 @@ def mask_maps(layout: Layout, design: Mapping[str, np.ndarray]) -> dict[str, Fig
 
 
 def side_view(layout: Layout) -> Figure:
-    """The bench from the side, with its heights and distances. The two axes have scales of their own."""
+    """The bench from the side. Its planes are drawn evenly spaced, with their true distances written between them."""
     config, space = layout.config, layout.space()
-    figure, (axes,) = panels(size=(max(7.5, 1.3 * min(config.layers, 10) + 3), 3.8))
-    z_um = np.cumsum([0, *layout.gaps_um])
-    spans = [space.span_um(plane, 0) for plane in range(len(z_um))]
-    top_um = max(np.abs(spans).max(), config.pitch_um)
-    axes.fill_between(z_um, *np.transpose(spans), color="gold", alpha=0.2, linewidth=0)
-    for plane, (z, (low, high)) in enumerate(zip(z_um, spans, strict=True)):
-        if plane in (0, len(z_um) - 1):
-            centre, width, _ = (space.detectors if plane else space.sources).y
-            name, lows, highs = "detectors" if plane else "image", centre - width / 2, centre + width / 2
-            axes.vlines(np.full(len(centre), z), lows, highs, color="tab:red" if plane else "tab:green", linewidth=5)
-            axes.plot(np.full(len(centre), z)[width == 0], centre[width == 0], ".", color="black", markersize=2)
+    last, spans = config.layers + 1, [space.span_um(plane, 0) for plane in range(config.layers + 2)]
+    figure, (axes,) = panels(size=(max(7.5, 1.5 * min(last, 12) + 2), 3.8))
+    edge_um = max(np.abs(spans).max(), config.pitch_um)
+    axes.fill_between(range(last + 1), *np.transpose(spans), color="gold", alpha=0.2, linewidth=0)
+    for plane, (top, bottom) in enumerate(spans):
+        if plane in (0, last):
+            name, (centre, width, _) = ("detectors", space.detectors.y) if plane else ("image", space.sources.y)
+            at = np.full(len(centre), plane)
+            axes.vlines(at, centre - width / 2, centre + width / 2, "tab:red" if plane else "tab:green", linewidth=5)
+            axes.plot(at[width == 0], centre[width == 0], ".", color="black", markersize=2)
         else:
-            name = {"both": "phase, amplitude", "clear": "stop"}.get(
-                mask := (config.masks or ["phase"] * plane)[plane - 1], mask
-            )
-            axes.vlines(z, low, high, color="black", linewidth=2)
-            if focal_um := config.focal_lengths_um and config.focal_lengths_um[plane - 1]:
-                axes.add_patch(Ellipse((z, 0), z_um[-1] / 40, high - low, color="tab:blue", alpha=0.4))
-                name += f"\nlens, f = {_length(focal_um)}"  # type: ignore[arg-type]
-        axes.annotate(
-            f"{name}\n{_length(high - low)}", (z, high), (0, 4), textcoords="offset points", ha="center", size=8
-        )
-    for (start, end), gap_um in zip(pairwise(z_um), layout.gaps_um, strict=True):
-        axes.annotate(
-            "",
-            (start, -1.12 * top_um),
-            (end, -1.12 * top_um),
-            arrowprops={"arrowstyle": "<->", "shrinkA": 0, "shrinkB": 0},
-        )
-        axes.text((start + end) / 2, -1.18 * top_um, _length(gap_um), ha="center", va="top", size=8)
-    axes.set(xlim=(-0.08 * z_um[-1], 1.08 * z_um[-1]), ylim=(-1.45 * top_um, 1.6 * top_um), xticks=[], ylabel="y (µm)")
-    axes.set_title(
-        f"the bench from the side, in light of {config.wavelength_um:g} µm; heights are not to scale", size=10
-    )
+            name = MASK_NAMES[config.masks[plane - 1] if config.masks else "phase"]
+            axes.vlines(plane, top, bottom, color="black", linewidth=2)
+            if focal_um := config.focal_lengths_um[plane - 1] if config.focal_lengths_um else 0:
+                height = np.linspace(-1, 1, 21)
+                half = 0.01 * last * (0.2 + (1 - height**2 if focal_um > 0 else height**2))
+                axes.fill_betweenx(height * bottom, plane - half, plane + half, color="tab:blue", alpha=0.4)
+                name += f"\nlens, f = {_length(focal_um)}"
+        label = f"{name}\n{_length(bottom - top)}"
+        axes.annotate(label, (plane, top), (0, 4), textcoords="offset points", ha="center", size=8)
+    arrow = {"arrowstyle": "<->", "shrinkA": 0, "shrinkB": 0}
+    for plane, gap_um in enumerate(layout.gaps_um):
+        axes.annotate("", (plane, 1.12 * edge_um), (plane + 1, 1.12 * edge_um), arrowprops=arrow)
+        axes.text(plane + 0.5, 1.18 * edge_um, _length(gap_um), ha="center", va="top", size=8)
+    axes.set(xlim=(-0.1 * last, 1.1 * last), ylim=(1.45 * edge_um, -1.6 * edge_um), xticks=[], ylabel="y (µm)")
+    axes.set_title(f"the bench from the side, in light of {config.wavelength_um:g} µm; gaps are not to scale", size=10)
     return figure
 
 

@@ -181,7 +181,7 @@ class MetasurfaceSettings(Detector, HardwareConfig):
             raise OptisimError(f"{self.apertures} apertures do not fill {self.aperture_rows} aperture_rows evenly")
         for name, count in (("gaps_um", self.layers - 1), ("focal_lengths_um", self.layers), ("masks", self.layers)):
             if (given := len(getattr(self, name))) not in (0, count):
-                raise OptisimError(f"with layers = {self.layers}, {name} takes {count} values, not {given}")
+                raise OptisimError(f"with layers = {self.layers}, the length of {name} must be {count}, not {given}")
         if set(self.masks) == {"clear"}:
             raise OptisimError("masks are all clear, which leaves nothing to train")
         if self.train_apertures and self.aperture_width == 1:
