@@ -37,3 +37,12 @@ def reading(source: object) -> Iterator[None]:
     except Exception as error:
         cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0] or type(error).__name__
         raise OptisimError(f"cannot read {source}: {cause}") from error
+
+
+@contextmanager
+def as_bad_input() -> Iterator[None]:
+    """Report what the physics refuses as the user's mistake."""
+    try:
+        yield
+    except ValueError as error:
+        raise OptisimError(str(error)) from None

@@ -93,6 +93,8 @@ def test_fields_computed_afresh_match_their_table(monkeypatch):
     direct = plan_light(space, lines(wavelength), samples=1)
     assert type(direct.tables.start) is not type(stored.tables.start)
     assert relative_error(*(matrix(plan, random_masks(space), jax.random.key(0)) for plan in (direct, stored))) < 0.03
+    with pytest.raises(ValueError, match="moving_detectors"):
+        transfer_matrix(direct, random_masks(space), jax.random.key(0), detector_move_um=np.zeros((3, 2)))
 
 
 def test_the_small_angle_path_is_taken_only_while_it_is_within_one_percent():

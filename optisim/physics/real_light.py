@@ -48,8 +48,12 @@ class LightPlan:
     weight: Float[Array, " wavelengths"]
     wavelengths_drawn: int = static()
     shape: tuple[int, int, int] = static()
-    sampled: bool = static()
+    request: Request = static()
     cost: float = static()
+
+    @property
+    def sampled(self) -> bool:
+        return self.request.samples > 0
 
 
 class Planner:
@@ -81,7 +85,7 @@ class Planner:
         self.spectrum = spectrum.gauss_rule(count + self.sampled)
         self.wavelengths_drawn = min(len(self.spectrum.weight), (wavelengths or 3) if self.sampled else count)
 
-        asked = Request(TRAINING_ERROR if self.sampled else EXACT_ERROR, samples, **request)
+        self.request = asked = Request(TRAINING_ERROR if self.sampled else EXACT_ERROR, samples, **request)
         may_be_small = space.layers == 1 and asked == Request(asked.error, samples) and method == "auto"
         small = small_angles(space, shortest_um, asked.error, training=self.sampled) if may_be_small else None
         self.sums = small or Sampling(space, shortest_um, asked)
@@ -113,7 +117,7 @@ class Planner:
         tables = jax.tree.map(stacked, *(each for by_shift in zip(*by_wavelength, strict=True) for each in by_shift))
         spectrum = jnp.asarray(wavelength_um), jnp.asarray(weight * (reference_um / wavelength_um) ** 2)
         shape = self.space.layers, *self.space.shape
-        return LightPlan(self.sums.shared(), tables, *spectrum, self.wavelengths_drawn, shape, self.sampled, self.cost)
+        return LightPlan(self.sums.shared(), tables, *spectrum, self.wavelengths_drawn, shape, self.request, self.cost)
 
 
 def plan_light(space: FreeSpace, spectrum: Spectrum, *, reference_um: float | None = None, **choices: Any) -> LightPlan:
@@ -161,7 +165,7 @@ def transfer_matrix(
       >>> round(found * diffraction.absolute_gain(0.532, 8.0**2, 900.0**2) / taken_in, 2)
       0.98
     """
-    at_wavelength, chosen = _calls(plan, masks, key, **moves)
+    at_wavelength, chosen = _calls(plan, masks, key, False, **moves)
     first = jax.tree.map(lambda each: each[0], chosen)
     if len(chosen[0]) == 1:
         total = first[1] * at_wavelength(first[0])
@@ -180,7 +184,7 @@ def source_fields(
     The first axis runs over the wavelengths and the points of a detector, whose intensities add. The arguments are
     those of `transfer_matrix`, with a plan that `reads` the field.
     """
-    at_wavelength, chosen = _calls(plan, masks, key, **moves)
+    at_wavelength, chosen = _calls(plan, masks, key, True, **moves)
     fields = jax.lax.map(lambda each: jnp.sqrt(each[1]) * at_wavelength(each[0]), chosen)
     return plan.shared.finish(jax.lax.collapse(fields, 0, 2))
 
@@ -189,6 +193,7 @@ def _calls(
     plan: LightPlan,
     masks: Masks,
     key: PRNGKeyArray | None,
+    for_fields: bool,
     direction: Any = 0,
     aperture_move_um: Any = None,
     detector_move_um: Any = None,
@@ -196,6 +201,11 @@ def _calls(
     """The sum at the wavelength of an index, and the indices and weights of the wavelengths in use."""
     if plan.sampled and key is None:
         raise ValueError("a plan with samples needs a key")
+    for name, move_um in (("moving_apertures", aperture_move_um), ("moving_detectors", detector_move_um)):
+        if getattr(plan.request, name) != (move_um is not None):
+            raise ValueError(f"displacements must be given if, and only if, the plan has {name}")
+    if (plan.request.reads == "field") != for_fields:
+        raise ValueError('source_fields takes a plan with reads="field", and transfer_matrix any other')
     spectrum_key, points_key = jax.random.split(jax.random.key(0) if key is None else key)
 
     def at_wavelength(index: Array) -> Array:

@@ -1,8 +1,7 @@
 """Real light, in which sources, apertures and detectors have a size."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from optisim.console import say
-from optisim.errors import OptisimError
+from optisim.errors import OptisimError, as_bad_input
 from optisim.memory import require_memory
 from optisim.physics import diffraction, real_light
 from optisim.physics.grids import centred
@@ -70,7 +69,7 @@ class AreaSums:
         choices: dict[str, Any] = {"samples": config.samples * training, "wavelengths": config.wavelengths}
         choices |= {"moving_apertures": config.train_apertures, "moving_detectors": config.train_detectors}
         choices["reads"] = "field" if self.parts else "real" if config.coherence == "fully-incoherent" else "intensity"
-        with refusing():
+        with as_bad_input():
             return [Planner(layout.space(sources), spectrum, **choices) for spectrum in layout.spectra]
 
     def operations(self, *, training: bool = False) -> float:
@@ -157,12 +156,3 @@ class AreaSums:
             total += share * light.sum(axis=1)
         areas = layout.detector_area_um2
         return (total * (areas / areas.mean()) / self._pixel_coherence).reshape(len(inputs), -1)
-
-
-@contextmanager
-def refusing() -> Iterator[None]:
-    """Report a bench that the physics refuses as bad input."""
-    try:
-        yield
-    except ValueError as error:
-        raise OptisimError(str(error)) from None

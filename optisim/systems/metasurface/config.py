@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from jaxtyping import PyTree
 
 from optisim.data import DataSpec
+from optisim.errors import as_bad_input
 from optisim.physics.regions import pixels
-from optisim.systems.metasurface.areas import refusing
 from optisim.systems.metasurface.layout import Layout
 from optisim.systems.metasurface.model import MetasurfaceClassifier
 from optisim.systems.metasurface.optics import MetasurfaceOptics
@@ -141,7 +141,7 @@ class MetasurfaceConfig(MetasurfaceSettings):
         super().check_effects()
         layout, point = Layout(self, (1, 1), self.surfaces), pixels((1, 1), 0.0)
         for spectrum in layout.spectra:
-            with refusing():
+            with as_bad_input():
                 layout.space(point, point).check_scalar(float(spectrum.wavelength_um.max()))
 
     @classmethod

@@ -1,28 +1,17 @@
 """The spectrum of a ring bank that is described in a TOML file."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from optisim.errors import OptisimError
+from optisim.errors import OptisimError, as_bad_input
 from optisim.memory import require_memory
 from optisim.output import figures
 from optisim.output.files import check_target, write_csv
 from optisim.physics import microring
 from optisim.settings import Settings, read_toml, setting
-
-
-@contextmanager
-def _as_user_error() -> Iterator[None]:
-    """The physics refuses with a plain `ValueError`, which the command would show as a traceback."""
-    try:
-        yield
-    except ValueError as error:
-        raise OptisimError(str(error)) from error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +38,7 @@ class BankFile(Settings):
         for name in ("wavelength_um", "radius_um"):
             if not getattr(self, name):
                 raise OptisimError(f"{name} is missing or empty")
-        with _as_user_error():
+        with as_bad_input():
             for name in ("wavelength_um", "channel_um", "center_wavelength_um"):
                 microring.check_wavelengths(name, getattr(self, name))
         rings = len(self.radius_um)
@@ -68,7 +57,7 @@ class BankFile(Settings):
         rings = self.radius_um, self.coupling_in, self.coupling_drop
         lists = self.wavelength_um, *rings, self.through_bus_um, self.drop_bus_um
         with jax.enable_x64(True):
-            with _as_user_error():
+            with as_bad_input():
                 bank = microring.plan_bank(
                     *map(np.array, lists),
                     waveguide=microring.Waveguide(self.center_wavelength_um, self.n_eff, self.n_group),
