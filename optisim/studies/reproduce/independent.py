@@ -4,8 +4,8 @@ From each Gauss point of each detector, the exact spherical wave goes back to Ga
 Gauss points of every pixel. It takes incoherent grey light of one line, one surface of phases, and square detectors.
 """
 
-from collections.abc import Callable, Mapping
-from itertools import product
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
 
 import numpy as np
 from scipy import fft
@@ -36,12 +36,19 @@ def _wave(dy: np.ndarray, dx: np.ndarray, z: float, wavelength: float, obliquity
     return (np.cos(angle) + 1j * np.sin(angle)) * (near**2 if obliquity else near)
 
 
+def _along_axes(
+    start: list[Points], end: list[Points], z: float, wavelength: float, obliquity: bool
+) -> list[np.ndarray]:
+    """A matrix for y and one for x, if the gap can be crossed one axis at a time."""
+    offsets = [np.subtract.outer(_flat(b), _flat(a)) for a, b in zip(start, end, strict=True)]
+    left_out = np.pi * np.prod([np.abs(offset).max() ** 2 for offset in offsets]) / (2 * wavelength * z**3)
+    return [_wave(offset, np.zeros(()), z, wavelength, obliquity) for offset in offsets if left_out < SEPARABLE_RAD]
+
+
 def _gap(start: list[Points], end: list[Points], z: float, wavelength: float, obliquity: bool) -> Callable:
     """From a field on the points of one plane, by (y, x), to that on another's."""
-    offsets = [np.subtract.outer(_flat(b), _flat(a)) for a, b in zip(start, end, strict=True)]
-    if np.pi * np.prod([np.abs(offset).max() ** 2 for offset in offsets]) / (2 * wavelength * z**3) < SEPARABLE_RAD:
-        in_y, in_x = (_wave(offset, np.zeros(()), z, wavelength, obliquity) for offset in offsets)
-        return lambda field: in_y @ field @ in_x.T
+    if matrices := _along_axes(start, end, z, wavelength, obliquity):
+        return lambda field: matrices[0] @ field @ matrices[1].T
 
     lags, picks = [], []
     for (centre, within, _), (target, target_within, _) in zip(start, end, strict=True):
@@ -62,6 +69,20 @@ def _gap(start: list[Points], end: list[Points], z: float, wavelength: float, ob
         return arrived[:, :, picks[0]][..., picks[1]].swapaxes(1, 2).reshape(len(_flat(end[0])), -1)
 
     return convolve
+
+
+def _from_all_points(
+    mask: np.ndarray, matrices: list[np.ndarray], offsets: tuple, within: np.ndarray, z: float, wavelength: float
+) -> Iterable[np.ndarray]:
+    """At small angles, the wave from a detector's point is that from its centre times a factor along each axis."""
+    tilted = []
+    for matrix, offset in zip(matrices, offsets, strict=True):
+        moved, centred = (
+            _wave(offset.ravel() - by, np.zeros(()), z, wavelength, True) for by in (within[:, None], np.zeros(()))
+        )
+        tilted.append(np.concatenate(matrix * (moved / centred)[:, None]))
+    fields = tilted[0] @ (_wave(offsets[0], offsets[1], z, wavelength, True) * mask) @ tilted[1].T
+    return (field for row in np.split(fields, len(within)) for field in np.split(row, len(within), axis=1))
 
 
 def transfer_matrix(design: Design) -> np.ndarray:
@@ -105,18 +126,27 @@ def transfer_matrix(design: Design) -> np.ndarray:
             (area * np.exp(1j * (phase - np.pi * lens * (x**2 + y**2) / wavelength))).astype(np.complex64)
             for phase, lens in zip(tiled, lenses, strict=True)
         ]
-        carries = [_gap(layer, layer if i else image, z, wavelength, i > 0) for i, z in enumerate(gaps[:-1])]
         weight = share * (design_um / wavelength) ** (2 * len(phases))  # each layer's A/(iλ)
-        for (d, (at_x, at_y, z)), (i, j) in product(enumerate(detector_um), np.ndindex(len(within), len(within))):
-            field = _wave(y - at_y - within[i], x - at_x - within[j], z, wavelength, True)
-            for mask, carry in zip(masks[::-1], carries[::-1], strict=True):
-                field = carry(field * mask)
-            intensity = (
-                np.abs(field).astype(float).reshape(len(image[0][1]), -1, len(image[1][1]), len(image[1][0])) ** 2
-            )
-            total[:, d] += (
-                weight * shares[i] * shares[j] * np.einsum("a,aybx,b->yx", image[0][2], intensity, image[1][2]).ravel()
-            )
+        at_once = len(phases) == 1 and _along_axes(layer, image, gaps[0], wavelength, False)
+        carries = [_gap(layer, layer if i else image, z, wavelength, i > 0) for i, z in enumerate(gaps[:-1])]
+        for d, centre in enumerate(detector_um):
+            offsets, z = (y - centre[1], x - centre[0]), centre[2]
+            if (
+                at_once
+                and np.pi * size_um * np.abs(np.append(*offsets)).max() ** 3 / (wavelength * z**3) < SEPARABLE_RAD
+            ):
+                fields = _from_all_points(masks[0], at_once, offsets, within, z, wavelength)
+            else:
+                starts = (
+                    _wave(offsets[0] - dy, offsets[1] - dx, z, wavelength, True) for dy in within for dx in within
+                )
+                steps = list(zip(masks, carries, strict=True))[::-1]
+                fields = (reduce(lambda field, step: step[1](field * step[0]), steps, start) for start in starts)
+            for field, part in zip(fields, np.outer(shares, shares).ravel(), strict=True):
+                intensity = (
+                    np.abs(field).astype(float).reshape(len(image[0][1]), -1, len(image[1][1]), len(image[1][0])) ** 2
+                )
+                total[:, d] += weight * part * np.einsum("a,aybx,b->yx", image[0][2], intensity, image[1][2]).ravel()
     return total
 
 
