@@ -133,7 +133,7 @@ def transfer_matrix(design: Design) -> np.ndarray:
             offsets, z = (y - centre[1], x - centre[0]), centre[2]
             if (
                 at_once
-                and np.pi * size_um * np.abs(np.append(*offsets)).max() ** 3 / (wavelength * z**3) < SEPARABLE_RAD
+                and np.pi * within[-1] * np.abs(np.append(*offsets)).max() ** 3 / (wavelength * z**3) < SEPARABLE_RAD
             ):
                 fields = _from_all_points(masks[0], at_once, offsets, within, z, wavelength)
             else:
