@@ -193,6 +193,8 @@ class MetasurfaceOptics(Optics):
     def _phase_at(self, trained_rad: Array) -> Callable[[Any], Array]:
         """The phases as they were made, at a wavelength over the design's."""
         config, levels, error_rad = self.current, self.size("phase_levels"), self.size("thickness_error_rad")
+        if self.conditions.training and config.phase_noise_rad:
+            error_rad = (error_rad**2 + config.phase_noise_rad**2) ** 0.5
         made = diffraction.in_levels(trained_rad, levels) if is_on(levels) else trained_rad
         trains_levels = self.conditions.training and config.phase_levels and config.coherence != "fully-incoherent"
         error = error_rad * jax.random.normal(jax.random.split(self.key)[0], made.shape) if is_on(error_rad) else 0

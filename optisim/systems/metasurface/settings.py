@@ -102,6 +102,7 @@ class MetasurfaceSettings(Detector, HardwareConfig):
     brightness_weight: float = setting(
         0.0, "trades accuracy for light: weight of −log(detected light) in the loss", at_least=0
     )
+    phase_noise_rad: float = setting(0.0, "add this much phase error in training only, to be robust to it", at_least=0)
     head_rate: float = setting(0.03, "the digital head's learning rate, as a share of the optics'", above=0)
     freeze_controls: bool = setting(False, "keep the random starting optics, to see what the digital head does alone")
     samples: int = setting(
@@ -137,12 +138,12 @@ class MetasurfaceSettings(Detector, HardwareConfig):
         off_design = several_wavelengths or self.spectrum_um or self.colour or self.wavelength_error
         yield "dispersion_per_um", off_design, "there is a bandwidth or a wavelength_error"
         yield (
-            "phase_levels thickness_error_rad dispersion_per_um index",
+            "phase_levels thickness_error_rad phase_noise_rad dispersion_per_um index",
             self.layers_with("phase"),
             "a layer has phases",
         )
         yield (
-            "phase_levels thickness_error_rad dispersion_per_um focal_lengths_um"
+            "phase_levels thickness_error_rad phase_noise_rad dispersion_per_um focal_lengths_um"
             + " learning_rate schedule" * (not is_digital and not self.layers_with("amplitude")),
             self.coherence != "fully-incoherent",
             "the phases matter, which in fully incoherent light they do not",
@@ -161,7 +162,7 @@ class MetasurfaceSettings(Detector, HardwareConfig):
         yield "samples", not self.is_points, "sources, apertures or detectors have a size"
         optics = "layers train_apertures train_detectors bandwidth coherence coherence_length_um"
         yield (
-            f"{optics} brightness_weight shift_pixels samples {' '.join(POINTS)}",
+            f"{optics} brightness_weight shift_pixels phase_noise_rad samples {' '.join(POINTS)}",
             not self.hardware,
             "the simulator is used alone",
         )
