@@ -137,7 +137,7 @@ def test_an_export_simulates_without_optisim(design, digits, cli, tmp_path):
         (["--wavelenght-um", 3], "did you mean '--wavelength-um'"),
         (["--preset", "papr"], "did you mean 'paper'"),
         (["--data", "mnsit"], "did you mean 'mnist'"),
-        (["--apertures", 10**11, "--source-distance-um", 1e7], "GB of memory"),
+        (["--apertures", 10**11, "--source-distance-um", 1e7, "--pixel-um", 10], "GB of memory"),
         (["--surfaces", 3], "evenly"),
         (["--epochs", 10**8], "at most 100000"),
         (["--surrogate-steps", 240], "no effect"),

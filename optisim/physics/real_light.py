@@ -74,7 +74,8 @@ class Planner:
         method: Literal["auto", "exact"] = "auto",
         **request: Any,
     ) -> None:
-        space.check_scalar(float(spectrum.wavelength_um.max()))
+        if not space.point_apertures:  # points make no claim to conserve light
+            space.check_scalar(float(spectrum.wavelength_um.max()))
         self.space, self.sampled, shortest_um = space, samples > 0, float(spectrum.wavelength_um.min())
         # The intensity repeats along 1/λ no faster than the paths differ, to which each mask adds up to a wavelength.
         cycles = spectrum.span_per_um * (space.path_spread_um() + space.layers * spectrum.wavelength_um.max())
@@ -124,7 +125,7 @@ def plan_light(space: FreeSpace, spectrum: Spectrum, *, reference_um: float | No
     """Precompute the sums over a bench's areas and spectrum, on the host in float64. It chooses its own sampling.
 
     Args:
-      space: the geometry. One on which scalar optics does not hold is refused.
+      space: the geometry. Unless its apertures are points, one on which scalar optics does not hold is refused.
       spectrum: from `spectrum.lines`.
       reference_um: λ₀, the wavelength for `absolute_gain`. By default it is the spectrum's mean.
       **choices: `samples` above 0 makes a cheap plan for training. Each call then draws so many points along each side

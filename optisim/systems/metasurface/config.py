@@ -55,7 +55,7 @@ class MetasurfaceConfig(MetasurfaceSettings):
             "detector_pitch_um": 1550.0,
             "logit_scale": 35.0,
             "wavelengths": 2,
-            "phase_noise_rad": 0.15,
+            "phase_noise_rad": 0.2,
             "epochs": 50,
             "learning_rate": 0.35,
         },
