@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from optisim.errors import OptisimError, unknown
 from optisim.learning.config import Config
+from optisim.measurement import Measurement
 from optisim.tasks import TASKS
 
 # Marks the parsed arguments that are settings of a system.
@@ -33,6 +34,12 @@ def add_settings(group: Any, config_type: type[Config], names: Collection[str], 
     """Add a flag for each of these settings."""
     quick = config_type.preset()
     for field in (field for field in dataclasses.fields(config_type) if field.name in names):
+        if isinstance(field.default, Measurement):
+            helps = {f"{field.name}_{option}": help for option, help in field.default.options.items()}
+            _add_flag(group, field.name, field.metadata["help"], metavar="FILE")
+            for name, help in helps.items():
+                _add_flag(group, name, help, metavar=name.rpartition("_")[2].upper())
+            continue
         kind: Any = field.type
         is_list = get_origin(kind) is tuple
         kind = get_args(kind)[0] if is_list else kind
@@ -44,9 +51,12 @@ def add_settings(group: Any, config_type: type[Config], names: Collection[str], 
         options |= {"nargs": "*"} if is_list else {}
         value = getattr(quick, field.name)
         shown_value = (" ".join(map(str, value)) if isinstance(value, tuple) else str(value)) or "none"
-        help = (field.metadata["help"] + f" [{shown_value}]" * with_values).replace("%", "%%")
-        flag, key = "--" + field.name.replace("_", "-"), SETTING + field.name
-        group.add_argument(flag, dest=key, default=argparse.SUPPRESS, help=help, **options)
+        _add_flag(group, field.name, field.metadata["help"] + f" [{shown_value}]" * with_values, **options)
+
+
+def _add_flag(group: Any, name: str, help: str, **options: Any) -> None:
+    flag = "--" + name.replace("_", "-")
+    group.add_argument(flag, dest=SETTING + name, default=argparse.SUPPRESS, help=help.replace("%", "%%"), **options)
 
 
 def settings_given(args: argparse.Namespace) -> dict[str, Any]:

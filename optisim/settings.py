@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin
 import numpy as np
 
 from optisim.errors import OptisimError, reading, unknown
+from optisim.measurement import Measurement
 from optisim.text import decode_text, one_line
 
 S = TypeVar("S", bound="Settings")
@@ -43,9 +44,12 @@ class Settings:
     before_format_3: ClassVar[Mapping[str, Any]] = {}
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
+        files = self.file_kinds()
+        for field in (field for field in dataclasses.fields(self) if field.name not in files):
             value = _checked(field.name, getattr(self, field.name), field.type, field.metadata["limits"])
             object.__setattr__(self, field.name, value)
+        for name, kind in files.items():
+            object.__setattr__(self, name, kind.of(name, getattr(self, name), self))
         self.check()
 
     def check(self) -> None:
@@ -69,6 +73,23 @@ class Settings:
         return [field.name for field in dataclasses.fields(cls) if field.metadata.get("after_training")]
 
     @classmethod
+    def file_kinds(cls) -> dict[str, type[Measurement]]:
+        """The settings that name a file, with what each reads."""
+        return {f.name: type(f.default) for f in dataclasses.fields(cls) if isinstance(f.default, Measurement)}
+
+    @classmethod
+    def file_options(cls) -> dict[str, tuple[str, str]]:
+        """The names that say how to read a file, such as `lut_unit`, each with its setting and option."""
+        return {
+            f"{name}_{option}": (name, option) for name, kind in cls.file_kinds().items() for option in kind.options
+        }
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """Everything that can be set."""
+        return [*(field.name for field in dataclasses.fields(cls)), *cls.file_options()]
+
+    @classmethod
     def by_subject(cls) -> dict[str, list[str]]:
         """The names of the settings under their subjects, with the class's own subjects first."""
         subject_of: dict[str, str] = {}
@@ -88,18 +109,25 @@ class Settings:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        cls._refuse_unknown(values)
-        return cls(**values)
+        return cls(**cls._as_fields(values))
 
     @classmethod
-    def _refuse_unknown(cls, values: Mapping[str, Any]) -> None:
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in values.keys() - known:
-            raise unknown("setting", name, known)
+    def _as_fields(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The values with each option joined to its file. An unknown name is refused."""
+        for name in values.keys() - cls.names():
+            raise unknown("setting", name, cls.names())
+        fields = dict(values)
+        for key, (name, option) in cls.file_options().items():
+            if key in fields:
+                file = fields.get(name, "")
+                file = {"file": file} if isinstance(file, str | os.PathLike) else file
+                if not isinstance(file, Mapping) or not file.keys() <= {"file", *cls.file_kinds()[name].options}:
+                    raise OptisimError(f"{key} says how to read a file: give it together with {name}")
+                fields[name] = {**file, option: fields.pop(key)}
+        return fields
 
     def replace(self, **changes: Any) -> Self:
-        self._refuse_unknown(changes)
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(self, **self._as_fields(changes))
 
     def part(self, kind: type[S]) -> S:
         """The settings that this class inherits from `kind`, on their own."""

@@ -19,6 +19,7 @@ SAMPLE_LINES = 40
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _CELL_OF_SEVERAL_LINES = re.compile(r'"(?<![^\t;|,\r\n]")[^"\r\n]*[\r\n][^"]{0,200}"(?![^\t;|,\r\n])')
+_UNIT = re.compile(r"[nuµμ]m|dBm?|rad|deg|°|%|a\.u\.")
 SUMMARIES = {"total", "totals", "sum", "mean", "average", "median", "std", "stdev", "min", "max", "count"}
 
 
@@ -28,6 +29,7 @@ class Table:
 
     path: Path
     names: tuple[str, ...]  # empty if there is no header
+    units: tuple[str, ...]  # empty if no row of units is under it
     values: np.ndarray  # (rows, columns), NaN where a cell is no number
     words: dict[int, dict[int, str]]  # the cells that are no numbers, by column and then by line
     lines: np.ndarray  # the line of the file that each row is on
@@ -91,7 +93,7 @@ def read_table(path: str | Path) -> Table:
             raise OptisimError(f"{path} holds no table")
         first, last = layout.first_and_last_row(content)
         rows, above = content[first : last + 1], [(n, line) for n, line in numbered if n < content[first][0]]
-        header, names = layout.header_among(above)
+        header, names, units = layout.header_among(above)
         used = {header, *(n for n, _ in rows)}
         skipped = tuple(
             n
@@ -99,7 +101,7 @@ def read_table(path: str | Path) -> Table:
             if n not in used and (n < rows[0][0] or not layout.is_comment(line) or layout.header(line))
         )
         lines, saved = np.array([n for n, _ in rows]), [line for _, line in rows]
-        return Table(path, names, *layout.parse(path, rows), lines, skipped, saved, layout.separator)
+        return Table(path, names, units, *layout.parse(path, rows), lines, skipped, saved, layout.separator)
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -165,12 +167,14 @@ class _Layout:
             last -= 1
         return first, last
 
-    def header_among(self, above: list[tuple[int, str]]) -> tuple[int, tuple[str, ...]]:
-        """The header's line and names. It is the last line above the rows, or the one before a row of units."""
+    def header_among(self, above: list[tuple[int, str]]) -> tuple[int, tuple[str, ...], tuple[str, ...]]:
+        """The header's line, names and units. It is the last line above the rows, or the one before a row of units."""
         found = [(n, names) if (names := self.header(line)) else (0, ()) for n, line in above[-2:]] or [(0, ())]
         last = list(filter(None, found[-1][1]))
-        units = len(set(last)) < len(last) / 2 or all(name[0] in "([-" for name in last)
-        return found[0] if last and units and found[0][1] else found[-1]
+        units = (
+            len(set(last)) < len(last) / 2 or all(name[0] in "([-" for name in last) or any(map(_UNIT.fullmatch, last))
+        )
+        return (*found[0], found[1][1]) if last and units and len(found) > 1 and found[0][1] else (*found[-1], ())
 
     def header(self, line: str) -> tuple[str, ...]:
         names = [cell.strip() for cell in self.row(line.lstrip("# "))]

@@ -72,8 +72,7 @@ class Config(Training):
             raise unknown("preset", name, cls.presets)
         if (system := changes.pop("system", cls.system)) != cls.system:
             raise OptisimError(f"these settings are for the system '{system}', not '{cls.system}'")
-        cls._refuse_unknown(changes)
-        return cls(**{**cls.presets[name], **changes}, inherited=cls.presets[name])
+        return cls(**cls._as_fields({**cls.presets[name], **changes}), inherited=cls.presets[name])
 
     @classmethod
     def from_file(cls, preset: str, file: Mapping[str, Any], flags: Mapping[str, Any]) -> Self:
@@ -87,8 +86,7 @@ class Config(Training):
 
     @classmethod
     def as_recorded(cls, settings: Mapping[str, Any]) -> Self:
-        cls._refuse_unknown(settings)
-        return cls(**settings, inherited=settings)
+        return cls(**cls._as_fields(settings), inherited=settings)
 
     @classmethod
     def could_be_imperfection(cls, name: str) -> bool:
@@ -96,7 +94,9 @@ class Config(Training):
         return False
 
     def as_dict(self) -> dict[str, Any]:
-        return {"system": self.system, **dataclasses.asdict(self)}
+        """As `config.toml` holds it."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {"system": self.system, **values, **{name: values[name].stored() for name in self.file_kinds()}}
 
     def is_chosen(self, name: str) -> bool:
         """Whether a setting differs from its default, and did not come with a preset."""

@@ -88,7 +88,11 @@ class RunFolder:
         self.write_config(config)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        write_text(self.path / "config.toml", tomli_w.dumps(config))
+        # A measured curve would take a line for each number.
+        text = re.sub(
+            r"\[\n(    [-\d].*,\n)+\]", lambda found: f"[{' '.join(found[0][1:-3].split())}]", tomli_w.dumps(config)
+        )
+        write_text(self.path / "config.toml", text)
 
     def manifest(self) -> dict[str, Any]:
         if not self.exists:
@@ -129,7 +133,7 @@ class RunFolder:
         if manifest["format_version"] < 3:
             settings, trained = map(Config.of_system(trained.get("system")).migrated, (settings, trained))
         for name in (name for name in trained | settings if name != "data" and trained.get(name) != settings.get(name)):
-            now, then = (json.dumps(values.get(name), default=str) for values in (settings, trained))
+            now, then = (json.dumps(values.get(name), default=str)[:80] for values in (settings, trained))
             raise OptisimError(
                 f"{path} was edited: it has {name} = {now}, and the run was trained with {then}. Undo that. "
                 "optisim evaluate takes imperfections as flags, and optisim train --config trains a new run"

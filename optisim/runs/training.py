@@ -20,6 +20,7 @@ from optisim.learning.config import Config, ModelConfig
 from optisim.learning.drivers import Drivers, needs_import
 from optisim.learning.model import hooks_of, trainer_for
 from optisim.learning.trainer import Trainer
+from optisim.measurement import measurements_in
 from optisim.output import figures
 from optisim.output.files import write_json
 from optisim.runs import building
@@ -147,6 +148,8 @@ class Attempt:
         drawn = {}
         if pictures:
             drawn = hooks.pictures(network, params, data) | network.task.pictures(data.test, outputs)
+            files = measurements_in(network.config, *map(network.settings_of, network.optics))
+            drawn |= {name: found.picture() for name, found in files.items()}
             drawn |= {name: draw() for name, draw in trained.pictures.items()}
             if trainer.cameras:
                 kind = "accuracy" if "accuracy" in main else "metric"
@@ -286,5 +289,6 @@ def _data_to_resume(
 
 
 def _changes(folder: RunFolder, wanted: Config) -> list[tuple[str, Any, Any]]:
-    old, new = stored_config(folder).as_dict(), wanted.as_dict()
-    return [(name, old[name], new.get(name)) for name in old if name != "data" and old[name] != new.get(name)]
+    stored = stored_config(folder)
+    pairs = [(name, stored.option(name), wanted.option(name, None)) for name in stored.as_dict() if name != "data"]
+    return [(name, old, new) for name, old, new in pairs if old != new]

@@ -54,7 +54,7 @@ class Grid:
 def folder_name(point: Point, config: Config) -> str:
     """A point's labels and a hash of its non-default settings, so that the name survives edits to the grid."""
     chosen = {f.name: value for f in dataclasses.fields(config) if (value := getattr(config, f.name)) != f.default}
-    digest = hashlib.sha256(json.dumps([config.system, chosen], sort_keys=True).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps([config.system, chosen], sort_keys=True, default=vars).encode()).hexdigest()
     words = re.sub(r"[^A-Za-z0-9.]+", "-", "-".join(map(str, point.labels.values())))[-60:].strip("-.")
     return f"{words or 'point'}-{digest[:10]}"
 
@@ -73,7 +73,7 @@ def read_grid(content: Mapping[str, Any], overrides: Mapping[str, Any], model_fi
         raise OptisimError(f"pictures must be true or false, not {pictures!r}")
 
     config_type.preset(preset)
-    known, varied = [field.name for field in dataclasses.fields(config_type)], dict[str, str]()
+    known, varied = config_type.names(), dict[str, str]()
     for axis, places in axes.items():
         for name in {name for _, settings in places for name in settings}:
             if name in overrides or varied.setdefault(name, axis) != axis:

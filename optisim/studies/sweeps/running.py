@@ -125,7 +125,7 @@ def _train_all(grid: Grid, given: Given, folder: Path) -> SweepResults:
 
 def _kind(config: Config) -> tuple:
     """Points of one kind have the same data, and differ only in what a compiled step takes as arguments."""
-    return tuple(value for name, value in config.as_dict().items() if name not in config.traced_settings())
+    return tuple(getattr(config, name) for name in config.as_dict() if name not in config.traced_settings())
 
 
 def _train_some(waiting: list[Job], grid: Grid, given: Given) -> bool:
