@@ -17,6 +17,7 @@ from optisim.errors import FAILURES, OptisimError
 from optisim.flags import Parser, add_devices, add_model, add_settings, parse_size, parse_sizes, settings_given
 from optisim.learning.config import SYSTEMS
 from optisim.learning.network import Metrics
+from optisim.output.panel import Panel
 from optisim.output.tables import metric_rows, shown
 from optisim.runs.building import Given
 from optisim.runs.claim import latest_folder
@@ -24,12 +25,17 @@ from optisim.runs.folder import RunFolder
 from optisim.runs.run import load_run
 from optisim.runs.training import folder_to_resume, train_given
 from optisim.settings import read_toml
+from optisim.studies.inspection import KINDS, inspect_file
 from optisim.studies.report import write_report
 from optisim.studies.reproduce import STUDIES, reproduce
 from optisim.studies.sweeps import sweep
 from optisim.studies.tolerances import tolerance
+from optisim.systems.metasurface import MetasurfaceConfig
+from optisim.systems.metasurface.gds import MaskRules
 from optisim.systems.microring.spectrum import write_spectrum
 from optisim.text import one_line
+
+EXPORT_OPTIONS = (Panel, MaskRules)
 
 
 def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -99,14 +105,20 @@ def _predict(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    run = load_run(args.run, **_given_again(args))
-    written = run.export(args.to, levels=args.levels, overwrite=args.overwrite)
-    say(f"wrote {args.to}")
+    files = settings_given(args)
+    options = {name: files.pop(name) for kind in EXPORT_OPTIONS for name in kind.names() if name in files}
+    run = load_run(args.run, **_given_again(args)).changed(**files)
+    written = run.export(args.to, levels=args.levels, overwrite=args.overwrite, **options)
     metric = "accuracy" if "test_accuracy" in run.metrics else run.main_metric
     try:
         print(f"test {metric} as written: {shown(metric, run.accuracy_of(written, args.data))}")
     except OptisimError as error:
         say(f"its {metric} was not measured: {error}")
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    options = _given(args, *{option for kind in KINDS.values() for option in kind.options})
+    print(inspect_file(args.kind, args.file, args.to, overwrite=args.overwrite, **options).summary())
 
 
 def _tolerance(args: argparse.Namespace) -> None:
@@ -201,12 +213,28 @@ def build_parser() -> Parser:
     sub.add_argument("images", nargs="+", metavar="IMAGE")
 
     sub = on_run("export", _export, "write the trained hardware to a file")
-    help = ".npz or .csv; .gds or .stl for a metasurface; .png for panels"
+    help = ".npz or .csv; .gds or .stl for a metasurface; .png or .bmp for a modulator or panels"
     sub.add_argument("--to", type=Path, required=True, metavar="FILE", help=help)
     help = "round thicknesses, drives or weights to N steps"
     sub.add_argument("--levels", type=int, default=0, metavar="N", help=help)
     sub.add_argument("--data", metavar="SOURCE", help="measure the accuracy on this instead of the run's own data")
     sub.add_argument("--hardware", metavar="simulated|MODULE:FACTORY", help="measure the accuracy on this hardware")
+    sub.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
+
+    files = sub.add_argument_group("make the design with other files than it was trained with")
+    add_settings(files, MetasurfaceConfig, ("material", "atoms", "lut"), with_values=False)
+    for kind in EXPORT_OPTIONS:
+        add_settings(sub.add_argument_group(kind.__doc__), kind, kind.names(), with_values=True)
+
+    sub = command("inspect", _inspect, "say and draw what is understood of a lab's file")
+    sub.add_argument("kind", choices=KINDS, metavar="|".join(KINDS))
+    sub.add_argument("file", metavar="FILE")
+    for option in dict.fromkeys(option for kind in KINDS.values() for option in kind.options):
+        kinds = [name for name, kind in KINDS.items() if option in kind.options]
+        sub.add_argument(
+            f"--{option.replace('_', '-')}", metavar="TEXT", help=f"as in training, for {', '.join(kinds)}"
+        )
+    sub.add_argument("--to", type=Path, metavar="FILE.png", help="draw it")
     sub.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
 
     help = "measure the result against each imperfection, and the yield with all of them"

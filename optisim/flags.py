@@ -8,6 +8,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from optisim.errors import OptisimError, unknown
 from optisim.learning.config import Config
 from optisim.measurement import Measurement
+from optisim.settings import Settings
 from optisim.tasks import TASKS
 
 # Marks the parsed arguments that are settings of a system.
@@ -30,15 +31,15 @@ class Parser(argparse.ArgumentParser):
         return namespace, extra
 
 
-def add_settings(group: Any, config_type: type[Config], names: Collection[str], *, with_values: bool) -> None:
+def add_settings(group: Any, config_type: type[Settings], names: Collection[str], *, with_values: bool) -> None:
     """Add a flag for each of these settings."""
-    quick = config_type.preset()
+    quick = config_type.preset() if issubclass(config_type, Config) else config_type()
     for field in (field for field in dataclasses.fields(config_type) if field.name in names):
         if isinstance(field.default, Measurement):
             helps = {f"{field.name}_{option}": help for option, help in field.default.options.items()}
             _add_flag(group, field.name, field.metadata["help"], metavar="FILE")
             for name, help in helps.items():
-                _add_flag(group, name, help, metavar=name.rpartition("_")[2].upper())
+                _add_flag(group, name, help, metavar="FILE" if name.endswith("dark") else "TEXT")
             continue
         kind: Any = field.type
         is_list = get_origin(kind) is tuple

@@ -90,6 +90,12 @@ class Settings:
         return [*(field.name for field in dataclasses.fields(cls)), *cls.file_options()]
 
     @classmethod
+    def changeable(cls) -> list[str]:
+        """The imperfections, with the options of those that name a file."""
+        names = cls.after_training()
+        return names + [key for key, (name, _) in cls.file_options().items() if name in names]
+
+    @classmethod
     def by_subject(cls) -> dict[str, list[str]]:
         """The names of the settings under their subjects, with the class's own subjects first."""
         subject_of: dict[str, str] = {}
@@ -125,6 +131,12 @@ class Settings:
                     raise OptisimError(f"{key} says how to read a file: give it together with {name}")
                 fields[name] = {**file, option: fields.pop(key)}
         return fields
+
+    def with_files_read(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The changes, with what was read in place of each of these settings' files and its options."""
+        own = {name: changes[name] for name in (*self.file_kinds(), *self.file_options()) if name in changes}
+        read = {name: self.file_kinds()[name].of(name, value, self) for name, value in self._as_fields(own).items()}
+        return {name: value for name, value in changes.items() if name not in own} | read
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **self._as_fields(changes))

@@ -11,8 +11,7 @@ import trimesh
 
 import optisim
 from optisim.output.files import write_csv
-from optisim.physics.grids import grid_points
-from optisim.systems.metasurface.masks import gds_bytes, stl_bytes
+from optisim.systems.metasurface.gds import MaskRules
 
 
 def read_csv(path):
@@ -39,16 +38,18 @@ def gds_unit_um(content):
     return 1e6 * int.from_bytes(real[1:], "big") / 2**56 * 16.0 ** (real[0] - 64)
 
 
-def flat_design(surfaces, side, pitch_um, width_um):
-    ones, sizes = np.ones((surfaces, side**2)), {"pitch_um": pitch_um, "aperture_width_um": width_um}
-    sizes["surface_shape"] = np.array([side, side])
-    return {"phase_rad": ones, "thickness_um": ones, "aperture_um": grid_points((side, side), pitch_um), **sizes}
+def flat_file(suffix, surfaces, side, pitch_um, width_um):
+    """Every aperture has a phase of one radian, which is 1 µm thick."""
+    bench = {"apertures": side**2, "pitch_um": pitch_um, "aperture_width": width_um / pitch_um, "index": 1 + 5 / np.pi}
+    optics = optisim.MetasurfaceConfig.preset(**bench, surfaces=surfaces, pairs=8).optics((2, 2), surfaces)
+    design, writer = optics.arrays({"phase_rad": np.ones((surfaces, side**2))}), optics.writers()[suffix]
+    return design, writer.encode(design, 8, *[MaskRules(min_feature_um=0)] * (suffix == ".gds"))
 
 
 @pytest.mark.parametrize(("side", "pitch_um", "unit_um"), [(4, 10.0, 1e-4), (12, 1000.0, 1e-3), (4, 1e5, 1e-2)])
 def test_a_masks_unit_suits_its_extent(tmp_path, side, pitch_um, unit_um):
-    design = flat_design(16, side, pitch_um, pitch_um / 2)
-    (tmp_path / "m.gds").write_bytes(content := gds_bytes(design, 8))
+    design, content = flat_file(".gds", 16, side, pitch_um, pitch_um / 2)
+    (tmp_path / "m.gds").write_bytes(content)
     assert gds_unit_um(content) == pytest.approx(unit_um)
     _, x_um, _, width_um = unit_um * read_gds(tmp_path / "m.gds").T
     expected = design["aperture_um"][:, 0] + 1.25 * side * pitch_um * np.arange(16)[:, None]
@@ -57,12 +58,12 @@ def test_a_masks_unit_suits_its_extent(tmp_path, side, pitch_um, unit_um):
 
 
 def test_a_wide_solid_is_whole_and_features_too_fine_for_a_format_are_refused():
-    solid = trimesh.load(io.BytesIO(stl_bytes(flat_design(16, 4, 3000.0, 1500.0), 0)), "stl")
+    solid = trimesh.load(io.BytesIO(flat_file(".stl", 16, 4, 3000.0, 1500.0)[1]), "stl")
     assert solid.is_watertight
     assert solid.volume == pytest.approx(16 * 16 * (3000**3 + 1500**2), rel=1e-6)
-    for encode in (gds_bytes, stl_bytes):
+    for suffix in (".gds", ".stl"):
         with pytest.raises(optisim.OptisimError, match=r"too coarse for features of 0\.01 µm"):
-            encode(flat_design(16, 4, 3000.0, 0.01), 8)
+            flat_file(suffix, 16, 4, 3000.0, 0.01)
 
 
 def severest_cost(run, name, **options):

@@ -34,7 +34,7 @@ DESIGNS = {
         {"apertures": 16, "detector_distance_um": 50.0},
         [
             {"layers": 2, "bandwidth": 0.005, "spectrum_um": (10, 10.1), **DETECTOR},
-            {"detection": "digital", "data": "colour.npz"},
+            {"detection": "digital", "data": "colour.npz", "atoms": "atoms.csv"},
         ],
     ),
     "lightfield": (
@@ -76,6 +76,10 @@ OTHER = {
     "spectrum_weights": (1, 2),
     "regions_um": (0, 0, 5, 5, 9, 0, 5, 5),
     "camera_pixels": (2, 2),
+    "spectrum": "spectrum.csv",
+    "material": "material.csv",
+    "atoms": "atoms.csv",
+    "lut": "lut.csv",
     "head": (2,),
     "index": 2.0,
     "pixel_um": 7.0,
@@ -87,6 +91,13 @@ OTHER = {
     "coherence_length_um": 20.0,
     "schedule": "constant",
     "task": "recognise",
+}
+
+LAB_FILES = {
+    "spectrum": "um,power 9.9,1 10.1,2",
+    "material": "um,n,k 1,2,0.1 20,3,0.1",
+    "atoms": "width_um,phase_rad 2,0 5,2 8,4",
+    "lut": "grey,phase_rad,transmission 0,0,0.1 255,5,1",
 }
 
 
@@ -191,6 +202,8 @@ def tiny(digits, rng, tmp_path, monkeypatch):
         np.savez(f"{name}.npz", x=digits["x_train"][keep], y=digits["y_train"][keep])
         np.savez("colour.npz", x=digits["x_train"][keep][..., None] * [1, 0.5, 0], y=digits["y_train"][keep])
         np.save(f"{name}.npy", rng.uniform([-4e4, -4e4, 2e4], [4e4, 4e4, 7e4], (20, 3)))
+    for name, text in LAB_FILES.items():
+        (tmp_path / f"{name}.csv").write_text(text.replace(" ", "\n"))
     return lambda system, **changes: SYSTEMS[system].preset(**{"data": "a.npz"} | TINY | DESIGNS[system][0] | changes)
 
 

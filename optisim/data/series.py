@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from optisim.data.containers import open_container
-from optisim.data.tables import read_table
+from optisim.data.tables import Table, read_table
 from optisim.errors import OptisimError, unknown
 
 ARRAY_SUFFIXES = (".mat", ".npz", ".npy", ".h5", ".hdf5")
@@ -76,15 +76,15 @@ def read_series(path: str | Path) -> list[Series]:
     are the longest vectors, and the rows or columns of that length in any matrix.
     """
     path = Path(path)
-    found = _of_arrays(path) if path.suffix.lower() in ARRAY_SUFFIXES else _of_table(path)
+    found = _of_arrays(path) if path.suffix.lower() in ARRAY_SUFFIXES else series_of(read_table(path))
     if not found:
         raise OptisimError(f"{path} holds no series of numbers")
     return found
 
 
-def _of_table(path: Path) -> list[Series]:
-    table = read_table(path)
-    rows, columns = table.values.shape
+def series_of(table: Table) -> list[Series]:
+    """The same for a table that has been read."""
+    path, (rows, columns) = table.path, table.values.shape
     texts = [column for column in range(columns) if np.isnan(table.values[:, column]).all()]
     numeric = [column for column in range(columns) if column not in texts]
     if len(numeric) > rows and (not table.names or texts == [0]):
@@ -155,6 +155,15 @@ def wavelengths_um(series: Series, unit: str, flag: str) -> np.ndarray:
     if not sizes:
         raise OptisimError(f"{series} runs from {values.min():g} to {values.max():g} in no stated unit: give {flag}")
     return np.round(values * sizes[0], 12)
+
+
+def named_wavelength_um(series: Series) -> list[float]:
+    """The wavelength in a name such as "phase 532 nm" or "T_1.55um", if there is one."""
+    found = re.search(r"(?<![a-z\d.,])(\d+(?:[.,]\d+)?)[ _]?(nm|[uµμ]m)?(?![a-z\d.,])", series.name.casefold())
+    value = float(found[1].replace(",", ".")) if found else 0
+    if not found or not (found[2] or value >= 100 or value % 1):
+        return []
+    return [round(value * (unit_size(found[2], LENGTHS) if found[2] else 1e-3 if value >= 100 else 1), 9)]
 
 
 def phases_rad(series: Series, unit: str, flag: str) -> np.ndarray:

@@ -81,7 +81,13 @@ def read_table(path: str | Path) -> Table:
     path = Path(path)
     with reading(path):
         require_memory(10.0 * path.stat().st_size, f"the table {path}", "save it as .npz")
-        text = _CELL_OF_SEVERAL_LINES.sub(lambda cell: " ".join(cell[0].split()), decode_text(path.read_bytes()))
+        return parse_table(path, decode_text(path.read_bytes()))
+
+
+def parse_table(path: Path, text: str) -> Table:
+    """The same for text from that file."""
+    with reading(path):
+        text = _CELL_OF_SEVERAL_LINES.sub(lambda cell: " ".join(cell[0].split()), text)
         numbered = [(n, line) for n, line in enumerate(re.split(r"\r\n|\r|\n", text), 1) if line.strip('\t;|, "')]
         plain = [line for _, line in numbered if not line.lstrip().startswith("#")]
         # Under a header alone, the rows must be those that start like `#1`.
@@ -171,9 +177,8 @@ class _Layout:
         """The header's line, names and units. It is the last line above the rows, or the one before a row of units."""
         found = [(n, names) if (names := self.header(line)) else (0, ()) for n, line in above[-2:]] or [(0, ())]
         last = list(filter(None, found[-1][1]))
-        units = (
-            len(set(last)) < len(last) / 2 or all(name[0] in "([-" for name in last) or any(map(_UNIT.fullmatch, last))
-        )
+        units = len(set(last)) < len(last) / 2 or all(name[0] in "([-" for name in last)
+        units = units or 2 * sum(bool(_UNIT.fullmatch(name)) for name in last) >= len(last)
         return (*found[0], found[1][1]) if last and units and len(found) > 1 and found[0][1] else (*found[-1], ())
 
     def header(self, line: str) -> tuple[str, ...]:

@@ -40,10 +40,18 @@ class Imperfection(NamedTuple):
 
 
 class Writer(NamedTuple):
-    """A file format: a function from the exported arrays and the number of levels to bytes, and its usual levels."""
+    """A file format.
 
-    encode: Callable[[Mapping[str, np.ndarray], int], bytes]
-    default_levels: int = 0
+    Attributes:
+      encode: from the exported arrays, the number of levels and any options to bytes. For several files, it gives
+        each one's bytes by what is added to the name.
+      default_levels: the usual number of levels, or a function that gives it from the options.
+      options: the class of its options, if it has any.
+    """
+
+    encode: Callable[..., bytes | Mapping[str, bytes]]
+    default_levels: int | Callable[[Any], int] = 0
+    options: type[Settings] | None = None
 
 
 PHOTONS = Imperfection([10.0**power for power in range(8, 1, -1)])

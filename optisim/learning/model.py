@@ -129,9 +129,7 @@ class Model(PlainMethods):
         for label in network.optics:
             for suffix, writer in network.ask(label, "writers").items():
                 encode = partial(_for_one, writer.encode, _prefix(network, label))
-                found[suffix] = Writer(
-                    partial(_refuse_shared, suffix) if suffix in found else encode, writer.default_levels
-                )
+                found[suffix] = writer._replace(encode=partial(_refuse_shared, suffix) if suffix in found else encode)
         return found
 
 
@@ -163,9 +161,9 @@ def _from_each(network: Network, method: str, params: PyTree) -> dict[str, Any]:
     return {_prefix(network, label) + name: value for label, own in found.items() for name, value in own.items()}
 
 
-def _for_one(encode: Any, prefix: str, arrays: Mapping[str, np.ndarray], levels: int) -> bytes:
+def _for_one(encode: Any, prefix: str, arrays: Mapping[str, np.ndarray], *rest: Any) -> Any:
     return encode(
-        {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}, levels
+        {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}, *rest
     )
 
 

@@ -1,7 +1,7 @@
 """A trained device, and what can be done with it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,7 @@ class Run:
     params: PyTree
     metrics: Metrics
     config: Config
+    is_changed: bool = False  # whether `changed` gave it other imperfections than `metrics` were measured with
 
     @property
     def variables(self) -> PyTree:
@@ -86,6 +87,19 @@ class Run:
         own = RunFolder(self.path).manifest().get("test_sha256")
         return test.fingerprint() == own if own else data is None
 
+    def changed(self, **imperfections: Any) -> "Run":
+        """The same trained design under other imperfections, or with a lab's files such as `lut="slm.txt"`.
+
+        It tests, predicts and exports with them. Its `metrics` and its folder stay as training left them.
+        """
+        if not imperfections:
+            return self
+        network = self.network
+        for settings in map(network.settings_of, network.optics):
+            imperfections = settings.with_files_read(imperfections)
+        (network := network.changed(overrides={**network.overrides, **imperfections})).check_overrides()
+        return replace(self, network=network, is_changed=True)
+
     def evaluate(self, data: Source = None, *, invert: bool | None = None, **imperfections: Any) -> Metrics:
         """`metrics`, with the test figures measured again.
 
@@ -94,15 +108,12 @@ class Run:
           invert: take the images' negatives.
           **imperfections: settings such as `phase_levels=8`, for this test alone.
         """
-        network = self.network
-        if imperfections:
-            (network := network.changed(overrides={**network.overrides, **imperfections})).check_overrides()
-        test = self.test_split(data, invert=invert)
+        network, test = self.changed(**imperfections).network, self.test_split(data, invert=invert)
         own = self.is_own(test, data)
         if not own and data is None and not invert:
             say(f"the test images in {self.config.data} are no longer those that {self.path} was tested on")
         measured = metrics_of_test(network, self.params, test, network.outputs(self.params, test.inputs))
-        if own and not imperfections:
+        if own and not imperfections and not self.is_changed:
             return self.metrics | {
                 name: value for name, value in measured.items() if name in self.metrics or name.startswith(WHOLE_PIXELS)
             }
@@ -134,10 +145,14 @@ class Run:
         found = iter(self.network.task.predictions(self._outputs(stacks)))
         return [[next(found) for _ in stack] for stack in stacks]
 
-    def export(self, to: str | Path, *, levels: int = 0, overwrite: bool = False) -> PyTree:
+    def export(self, to: str | Path, *, levels: int = 0, overwrite: bool = False, **options: Any) -> PyTree:
         """Write the trained hardware in the format of the suffix, and return the parameters as written.
 
-        `levels` rounds the thicknesses, drives or weights to so many steps. Some formats always have levels.
+        Args:
+          to: the file. Where each layer gets one, its name is added to this one's.
+          levels: rounds the thicknesses, drives or weights to so many steps. Some formats always have levels.
+          **options: those of the format, such as `panel="1920x1080"` or `etch_masks=True`. To export through a
+            look-up table, a material or atoms that training did not have, take `changed(lut=...)` first.
         """
         to, network, hooks = Path(to), self.network, hooks_of(self.network)
         self.refuse_own_file(to)
@@ -145,10 +160,16 @@ class Run:
             raise OptisimError(f"levels must be 2 or more, and at most {MAX_LEVELS:,}, not {levels}")
         suffix = check_target(to, [".npz", *[".csv"] * bool(network.optics), *hooks.writers(network)], overwrite)
         writer, spec = hooks.writers(network).get(suffix), network.spec
-        levels = levels or (writer.default_levels if writer else 0)
+        kind = writer.options if writer else None
+        for name in options.keys() - (kind.names() if kind else ()):
+            is_setting = any(name in network.settings_of(label).changeable() for label in network.optics)
+            remedy = f"export run.changed({name}=...)" if is_setting else "leave it out"
+            raise OptisimError(f"{name} is no option of a {suffix} file: {remedy}")
+        chosen, usual = [kind(**options)] if kind else [], writer.default_levels if writer else 0
+        levels = levels or (usual(*chosen) if callable(usual) else usual)
         params = hooks.in_levels(network, self.params, levels) if levels else self.params
         if writer:
-            content = writer.encode(hooks.arrays(network, params), levels)
+            content = writer.encode(hooks.arrays(network, params), levels, *chosen)
         elif suffix == ".csv":
             content = csv_bytes(hooks.table(network, params))
         else:
@@ -156,7 +177,14 @@ class Run:
             if getattr(network.task, "standardise", False):
                 about |= {"target_mean": np.array(spec.target_mean), "target_spread": np.array(spec.target_spread)}
             content = arrays_bytes(hooks.arrays(network, params) | about)
-        write_bytes(to, content, overwrite=overwrite)
+        parts = content if isinstance(content, Mapping) else {"": content}
+        files = {to.with_stem(f"{to.stem}-{name}") if name else to: part for name, part in parts.items()}
+        for path in files:
+            self.refuse_own_file(path)
+            check_target(path, [suffix], overwrite)
+        for path, part in files.items():
+            write_bytes(path, part, overwrite=overwrite)
+            say(f"wrote {path}")
         return params
 
     def refuse_own_file(self, path: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from optisim.errors import reading
 from optisim.learning.network import Metrics
@@ -64,7 +65,9 @@ class Sweep(NamedTuple):
         """The most severe value tried up to which the mean loses under one point, or under 5% if it is no accuracy."""
         bound = self.measure.bound(self.without)
         passing = list(takewhile(lambda point: self.measure.passes(point.mean, bound), self.points))
-        return passing[-1].value if passing else None
+        # Of a size that is tried with both signs, both must pass.
+        failed = [abs(point.value) for point in self.points[len(passing) :]]
+        return next((point.value for point in reversed(passing) if abs(point.value) not in failed), None)
 
 
 class Together(NamedTuple):
@@ -146,11 +149,13 @@ class Tolerances:
     def figure(self) -> Figure:
         figure, axes = figures.panels(len(self.sweeps), 3)
         for ax, (name, sweep) in zip(axes, self.sweeps.items(), strict=True):
-            value, mean, low, high, _ = np.array(sweep.points).T
+            value, mean, low, high, _ = np.array(sorted(sweep.points)).T
             labels = {"xlabel": figures.plain(name), "ylabel": figures.plain(f"test {sweep.measure.words}")}
             figures.draw_curves(ax, {name: (value, mean)}, xscale="log" if value.min() > 0 else "linear", **labels)
             ax.fill_between(value, low, high, alpha=0.25)
             ax.set_xticks(value, [f"{size:.{4 if 1e3 <= size < 1e4 else 3}g}" for size in value], fontsize=8)
+            if value.min() < 0 < value.max():  # small sizes of both signs lie too close for a tick each
+                ax.xaxis.set(major_locator=MaxNLocator(6), major_formatter="{x:g}")
             ax.minorticks_off()
             ax.axhline(sweep.measure.bound(sweep.without), color="grey", linestyle="--", linewidth=0.8)
         figure.suptitle(f"mean and 90% of draws; dashed: {self.measure.allowed} lost", fontsize=10)

@@ -30,6 +30,7 @@ MAX_DRAWS = 100_000
 def run_hash(run: Run) -> str:
     """A short hash of a run's parameters, which ties a saved study to them."""
     arrays = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(run.params))
+    arrays += repr(sorted(run.network.overrides.items())).encode() * run.is_changed
     return hashlib.sha256(arrays).hexdigest()[:16]
 
 
@@ -108,7 +109,7 @@ def tolerance(
         )
     about = {"data": Path(run.config.data if data is None else source_name(data)).name, "draws": draws, "seed": seed}
     about |= {"images": min(images, test.size), "data_sha256": test.fingerprint()[:16], "run_sha256": run_hash(run)}
-    subject = Subject(about, run.path.resolve() if run.is_own(test, data) else None)
+    subject = Subject(about, run.path.resolve() if run.is_own(test, data) and not run.is_changed else None)
     if out is not None:
         subject.file_in(Path(out))
     test = test.take(np.sort(np.random.default_rng(0).permutation(test.size)[:images]))

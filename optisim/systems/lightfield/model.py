@@ -120,7 +120,7 @@ class LightFieldModel(Model):
         return self.optics.in_levels(params, levels)
 
     def arrays(self, network: Network, params: PyTree) -> dict[str, np.ndarray]:
-        arrays = self.optics.arrays(params) | {name: params[name] for name in ("input_gain", "output_gain")}
+        arrays = network.ask(OPTICS, "arrays", params) | {name: params[name] for name in ("input_gain", "output_gain")}
         if self.classes:
             arrays["class_of_pixel"] = params["layout"].argmax(axis=-1)
         else:
@@ -131,4 +131,4 @@ class LightFieldModel(Model):
         return arrays
 
     def table(self, network: Network, params: PyTree) -> dict[str, Any]:
-        return self.optics.table(params)
+        return network.ask(OPTICS, "table", params)

@@ -19,7 +19,7 @@ from optisim.layers.optics import PHOTONS, Imperfection, Optics, Writer
 from optisim.physics import lightfield
 from optisim.physics.numerics import is_on, matmul, rounded, salted, stuck
 from optisim.physics.sharding import split
-from optisim.systems.lightfield.panel_image import png_bytes
+from optisim.systems.lightfield.drive import picture_writers, through_lut
 from optisim.systems.lightfield.pictures import neuron_array
 from optisim.systems.lightfield.rig import LightFieldRig
 from optisim.systems.lightfield.settings import LightFieldSettings
@@ -69,7 +69,10 @@ class LightFieldOptics(Optics):
 
     def plan(self) -> lightfield.NeuronArray:
         config = self.current
-        options: dict[str, Any] = {"leakage": config.leakage, "shared_polarizers": config.shared_polarizers}
+        options: dict[str, Any] = {
+            "leakage": config.leakage * (not config.lut),
+            "shared_polarizers": config.shared_polarizers,
+        }
         if config.panels:
             return lightfield.plan_panels(config.bench, config.panels, **options)
         return lightfield.plan_loose(config.bench, self.neuron_um, **options)
@@ -97,7 +100,10 @@ class LightFieldOptics(Optics):
 
     def transfer(self, controls: Array) -> Array:
         """The transfer matrix of one colour channel."""
-        return lightfield.transfer_matrix(self.tables, controls)
+        return lightfield.transfer_matrix(self.tables, self._as_driven(controls))
+
+    def _as_driven(self, controls: Array) -> Array:
+        return through_lut(lut, controls)[1] if (lut := self.current.lut) else controls
 
     def _imperfect_transfer(self, controls: Array) -> Array:
         array, config, (placing, sticking, _) = self.tables, self.current, jax.random.split(self.key, 3)
@@ -108,7 +114,8 @@ class LightFieldOptics(Optics):
             )
         if is_on(bits := self.size("drive_bits")):
             controls = rounded(controls, 1 / (2.0**bits - 1))
-        return lightfield.transfer_matrix(array, stuck(sticking, controls, self.size("stuck_fraction"), 0, 1))
+        controls = stuck(sticking, controls, self.size("stuck_fraction"), 0, 1)
+        return lightfield.transfer_matrix(array, self._as_driven(controls))
 
     def _through(self, transfer: Callable[[Array], Array], inputs: Array, controls: Array) -> Array:
         def shine(colour: int, images: Array, controls: Array) -> Array:
@@ -170,17 +177,22 @@ class LightFieldOptics(Optics):
     def arrays(self, params: PyTree) -> dict[str, np.ndarray]:
         """`controls` gets a first axis for the layers that pass through this one device."""
         controls, bench = np.reshape(params["controls"], (-1, *self.control_shape)), vars(self.settings.bench)
-        return {"controls": controls, "neuron_um": self.neuron_um, **{name: np.asarray(bench[name]) for name in bench}}
+        found = {"controls": controls, "neuron_um": self.neuron_um, **bench}
+        if lut := self.current.lut:
+            found["grey"], found["controls"] = through_lut(lut, controls)
+        return {name: np.asarray(value) for name, value in found.items()}
 
     def table(self, params: PyTree) -> dict[str, Any]:
-        controls = np.reshape(params["controls"], (-1, len(self.neuron_um), self.colours))
-        layer, neuron, colour = np.indices(controls.shape).reshape(3, -1)
+        design = self.arrays(params)
+        layer, neuron, colour = np.indices((len(design["controls"]), len(self.neuron_um), self.colours)).reshape(3, -1)
         x_um, y_um, z_um = self.neuron_um[neuron].T
-        return {"layer": layer, "x_um": x_um, "y_um": y_um, "z_um": z_um, "colour": colour, "control": controls.ravel()}
+        driven = {"control": design["controls"].ravel()} | (
+            {"grey": design["grey"].ravel()} if "grey" in design else {}
+        )
+        return {"layer": layer, "x_um": x_um, "y_um": y_um, "z_um": z_um, "colour": colour, **driven}
 
     def writers(self) -> dict[str, Writer]:
-        bits = self.current.drive_bits
-        return {".png": Writer(png_bytes, 2**bits if 0 < bits < 8 else 256)} if self.settings.panels else {}
+        return picture_writers(self.current) if self.settings.panels else {}
 
     def pictures(self, params: PyTree) -> dict[str, Figure]:
         return {"array": neuron_array(self.neuron_um, self.arrays(params)["controls"][0], self.settings.bench)}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from optisim.data.luts import TransmissionLut
 from optisim.errors import OptisimError
 from optisim.layers.detector import Detector
 from optisim.learning.config import HardwareConfig
@@ -77,6 +78,7 @@ class LightFieldSettings(Detector, HardwareConfig):
         0.0, "share of cells, unknown to training, stuck dark or clear", at_least=0, at_most=1
     )
     drive_bits: int = imperfection(0, "bit depth of the cells' drive signal; 0 is continuous", at_least=0, at_most=16)
+    lut: TransmissionLut = imperfection(TransmissionLut(), "the panels' table of grey level against transmission")
     method: Method = setting("functional", "functional learning, or a baseline with as many captures")
     surrogate: Literal["physics", "fnn"] = setting(
         "physics", "model of the hardware: fitted physics, or the paper's functional neural network"
@@ -95,6 +97,8 @@ class LightFieldSettings(Detector, HardwareConfig):
         super().check()
         if self.misalignment_um and not self.panels:
             raise OptisimError("misalignment_um moves panels, so it needs a regular array")
+        if self.lut and self.shared_polarizers:
+            raise OptisimError("a lut is of one cell between its own polarisers: leave out shared_polarizers")
         if (self.array == "custom") != bool(self.positions):
             raise OptisimError("array = custom and positions go together: give both or neither")
         if self.surrogate == "fnn" and not self.panels:
@@ -114,7 +118,8 @@ class LightFieldSettings(Detector, HardwareConfig):
         yield "cnn_depth cnn_width", self.surrogate == "fnn", "surrogate is fnn"
         yield "fine_tune_frames", on_hardware and self.layers > 1, "several layers train on hardware"
         yield "method surrogate sharpen", on_hardware, "there is hardware"
-        yield "leakage shared_polarizers freeze_controls", not on_hardware, "the simulator is used alone"
+        yield "leakage shared_polarizers freeze_controls lut", not on_hardware, "the simulator is used alone"
+        yield "leakage", not self.lut, "lut, which has the leakage in it, is left out"
         yield "surrogate dither surrogate_steps control_steps", self.method == "functional", "method is functional"
         yield "schedule batch_size keep_light", by_model, "the method trains through a model"
         yield "settings_per_epoch frames_per_setting", self.method != "ideal", "the method takes captures to learn from"

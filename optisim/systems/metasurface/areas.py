@@ -70,7 +70,7 @@ class AreaSums:
         choices |= {"moving_apertures": config.train_apertures, "moving_detectors": config.train_detectors}
         choices["reads"] = "field" if self.parts else "real" if config.coherence == "fully-incoherent" else "intensity"
         with as_bad_input():
-            return [Planner(layout.space(sources), spectrum, **choices) for spectrum in layout.spectra]
+            return [Planner(layout.space(sources), spectrum, **choices) for spectrum in config.spectra]
 
     def operations(self, *, training: bool = False) -> float:
         return self.config.surfaces * sum(planner.cost for planner in self.planners(training))

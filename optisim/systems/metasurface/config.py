@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from jaxtyping import PyTree
 
+from optisim.console import say
 from optisim.data import DataSpec
+from optisim.data.spectra import MeasuredSpectrum
 from optisim.errors import as_bad_input
 from optisim.physics.regions import pixels
 from optisim.systems.metasurface.layout import Layout
@@ -105,6 +107,20 @@ class MetasurfaceConfig(MetasurfaceSettings):
         },
     }
 
+    @classmethod
+    def preset(cls, name: str = "quick", /, **changes: Any) -> Self:
+        """A preset's wavelength gives way to the mean of a measured spectrum, if it is not within its FWHM."""
+        own = {key: changes.pop(key) for key in list(changes) if cls.file_options().get(key, (key,))[0] == "spectrum"}
+        if spectrum := MeasuredSpectrum.of("spectrum", cls._as_fields(own).get("spectrum", "")):
+            (low_um, high_um), own_um = (
+                spectrum.half_maximum_um,
+                cls.presets.get(name, {}).get("wavelength_um", cls.wavelength_um),
+            )
+            if "wavelength_um" not in changes and not low_um <= own_um <= high_um:
+                changes["wavelength_um"] = float(f"{spectrum.mean_um:.4g}")
+                say(f"wavelength_um, at which phases are given, is {changes['wavelength_um']:g}")
+        return super().preset(name, **changes, spectrum=spectrum)
+
     def optics(self, image_shape: tuple[int, ...], detectors: int | None = None) -> MetasurfaceOptics:
         """The bench as a layer for any model, from an image to detector readings.
 
@@ -141,7 +157,7 @@ class MetasurfaceConfig(MetasurfaceSettings):
         """A new run is also refused where scalar optics does not hold. Stored ones with points still open."""
         super().check_effects()
         layout, point = Layout(self, (1, 1), self.surfaces), pixels((1, 1), 0.0)
-        for spectrum in layout.spectra:
+        for spectrum in self.spectra:
             with as_bad_input():
                 layout.space(point, point).check_scalar(float(spectrum.wavelength_um.max()))
 

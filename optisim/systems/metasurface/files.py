@@ -2,12 +2,14 @@
 
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from optisim.errors import OptisimError
 from optisim.physics import diffraction
+from optisim.systems.metasurface import making
 from optisim.systems.metasurface.layout import Layout
 from optisim.systems.metasurface.settings import MetasurfaceSettings
 
@@ -61,8 +63,8 @@ def arrays(layout: Layout, params: PyTree) -> dict[str, np.ndarray]:
         found["focal_length_um"] = config.focal_lengths_um
     if "amplitude" in params:
         found["amplitude"] = by_layer(config, "amplitude", params["amplitude"], 1).reshape(shape)
-    if config.bandwidth or config.spectrum_um or config.colour or config.wavelength_error:
-        wavelength_um, weight = np.stack([spectrum.binned(SPECTRUM_ROWS) for spectrum in layout.spectra], axis=1)
+    if config.has_other_wavelengths:
+        wavelength_um, weight = np.stack([spectrum.binned(SPECTRUM_ROWS) for spectrum in config.spectra], axis=1)
         channels = slice(None) if config.colour else 0
         found |= {
             "spectrum_um": wavelength_um[channels],
@@ -73,7 +75,31 @@ def arrays(layout: Layout, params: PyTree) -> dict[str, np.ndarray]:
             "index": index,
             "thickness_um": phase * float(diffraction.thickness_um(1.0, config.wavelength_um, index)),
         }
+    found |= _as_made(config, found)
     return {name: np.asarray(value) for name, value in found.items()}
+
+
+def _as_made(config: MetasurfaceSettings, design: dict[str, Any]) -> dict[str, Any]:
+    """What a material, atoms or a look-up table make of the wanted phases, and how that changes with wavelength."""
+    wanted, lit_um = design["phase_rad"], np.asarray(design.get("spectrum_um", [config.wavelength_um]))
+    has_phases = np.isin(np.arange(config.layers), config.layers_with("phase"))[:, None]
+    if elements := making.elements_of(config):
+        chosen = np.asarray(elements.choose(wanted))
+        phase = np.asarray(elements.phase_rad(config.wavelength_um), complex)[chosen] * has_phases
+        by_wavelength = np.exp(1j * np.asarray(jax.vmap(elements.phase_rad)(lit_um.ravel())))
+        label = elements.label if config.atoms else elements.label.astype(int)
+        found = {
+            "size_um" if config.atoms else "grey": label[chosen] * has_phases,
+            "phase_rad": np.mod(phase.real, 2 * np.pi),
+            "element": np.where(has_phases, chosen, -1),
+            "element_transmission": by_wavelength.reshape(*lit_um.shape, -1),
+        }
+    elif config.material:
+        phase = wanted * (config.material.index_at(config.wavelength_um) - 1) / (config.dielectric_index - 1)
+        found = {"spectrum_index": config.material.index_at(lit_um)}
+    else:
+        return {}
+    return found | ({"amplitude": design.get("amplitude", 1) * np.exp(-phase.imag)} if phase.imag.any() else {})
 
 
 def table(layout: Layout, params: PyTree) -> dict[str, Any]:
@@ -82,6 +108,8 @@ def table(layout: Layout, params: PyTree) -> dict[str, Any]:
     surface, layer, aperture = np.indices((config.surfaces, config.layers, config.apertures)).reshape(3, -1)
     x_um, y_um, _ = design["aperture_um"][aperture].T
     made: dict[str, Any] = {
-        name: design[name].ravel() for name in ("phase_rad", "thickness_um", "amplitude") if name in design
+        name: design[name].ravel()
+        for name in ("phase_rad", "thickness_um", "amplitude", "size_um", "grey")
+        if name in design
     }
     return {"surface": surface, "layer": layer, "x_um": x_um, "y_um": y_um, **made}

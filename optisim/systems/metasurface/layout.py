@@ -1,6 +1,7 @@
 """Where a bench's sources, apertures and detectors are, how wide they are, and what light they get."""
 
 import math
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -9,11 +10,7 @@ import numpy as np
 from optisim.physics.freespace import FreeSpace
 from optisim.physics.grids import filled_square, grid_points
 from optisim.physics.regions import Regions, pixels, rectangles
-from optisim.physics.spectrum import Spectrum, lines
 from optisim.systems.metasurface.settings import MetasurfaceSettings
-
-# Red, green and blue as shares of the design wavelength: 0.628, 0.532 and 0.463 µm where that is green.
-COLOURS = (1.18, 1.0, 0.87)
 
 
 class Layout:
@@ -109,16 +106,6 @@ class Layout:
         )
 
     @property
-    def spectra(self) -> list[Spectrum]:
-        """The light of each of the image's channels."""
-        config = self.config
-        centre_um = np.array(config.spectrum_um or config.wavelength_um * np.array(COLOURS if config.colour else [1]))
-        centre_um, shape = centre_um * (1 + config.wavelength_error), (config.bandwidth, config.line_shape)
-        if config.colour:
-            return [lines(each, 1.0, *shape) for each in centre_um]
-        return [lines(centre_um, config.spectrum_weights or 1.0, *shape)]
-
-    @property
     def channel_powers(self) -> np.ndarray:
         """Each channel's share of a white pixel's power."""
         powers = np.array((self.config.spectrum_weights or (1, 1, 1)) if self.config.colour else (1,))
@@ -139,3 +126,10 @@ def grid_sites(aperture_um: np.ndarray, shape: Any, pitch_um: Any) -> tuple[np.n
     """The row and the column of each aperture, which lies on or near a site of a centred grid."""
     row, column = np.rint(aperture_um[:, 1::-1] / pitch_um + np.subtract(shape, 1) / 2).astype(int).T
     return row, column
+
+
+def on_sites(design: Mapping[str, np.ndarray], values: np.ndarray, empty: float) -> np.ndarray:
+    """A value for each aperture of an exported design, by rows and columns, with `empty` where there is no aperture."""
+    grid = np.full(design["surface_shape"], empty, float)
+    grid[grid_sites(design["aperture_um"], grid.shape, design["pitch_um"])] = values
+    return grid

@@ -1,7 +1,7 @@
 """A free-space bench as `Optics`: from the pixels of an image, through trained masks, to detectors."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
@@ -13,17 +13,20 @@ from matplotlib.figure import Figure
 
 from optisim.errors import OptisimError
 from optisim.hardware.protocol import Shapes
-from optisim.layers.optics import PHOTONS, Imperfection, Optics, Writer
+from optisim.layers.optics import Imperfection, Optics, Writer
+from optisim.measurement import measurements_in
 from optisim.physics import diffraction
-from optisim.physics.numerics import is_on
-from optisim.systems.metasurface import files, pictures
+from optisim.systems.metasurface import files, making, pictures
 from optisim.systems.metasurface.areas import AreaSums
+from optisim.systems.metasurface.gds import gds_writer
 from optisim.systems.metasurface.layout import Layout
-from optisim.systems.metasurface.masks import gds_bytes, stl_bytes
+from optisim.systems.metasurface.modulator import picture_writers
 from optisim.systems.metasurface.points import PointSums
 from optisim.systems.metasurface.rig import ModulatorRig
 from optisim.systems.metasurface.settings import WHOLE_PIXELS, MetasurfaceSettings
+from optisim.systems.metasurface.solid import stl_bytes
 from optisim.systems.metasurface.surrogate import ModulatorSurrogate
+from optisim.systems.metasurface.sweeps import usual_sweeps
 
 
 class Masks(NamedTuple):
@@ -98,6 +101,11 @@ class MetasurfaceOptics(Optics):
         return self.sums.layout
 
     @property
+    def reading_scale(self) -> float:
+        """That of the design, so that a test's imperfections dim the readings as they would on the bench."""
+        return Layout(self.settings, self.input_shape, self.detectors).reading_scale
+
+    @property
     def images_at_once(self) -> int:
         if not self.current.is_points:
             return self.sums.images_at_once
@@ -159,31 +167,9 @@ class MetasurfaceOptics(Optics):
         return params | {name: jnp.clip(params[name], *bounds[name]) for name in bounds if name in params}
 
     def imperfections(self) -> dict[str, Imperfection]:
-        config = self.settings
-        layout = Layout(config, self.input_shape, self.detectors)
-
-        def width(name: str, values: Any) -> dict[str, Imperfection]:
-            sizes = [float(f"{value:.4g}") for value in values]
-            return {name: Imperfection(sizes, getattr(config, name), random=False, replan=True)}
-
-        # A point sees the speckle move by a wavelength, and a whole pixel only what moves by a part of its width.
-        scale_um = max(config.wavelength_um, layout.source_width_um)
-        faults = {"wavelength_error": Imperfection((0.001, 0.002, 0.005, 0.01, 0.02), random=False, replan=True)}
-        if config.layers_with("phase"):
-            faults["thickness_error_rad"] = Imperfection((0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1.0))
-            faults["phase_levels"] = Imperfection((64, 32, 16, 12, 8, 4, 2), random=False)
-        faults["misalignment_um"] = Imperfection([scale_um * s for s in (0.02, 0.05, 0.1, 0.2, 0.5)], replan=True)
-        wider = [share for share in (0.1, 0.25, 0.5, 1.0) if share > config.source_width]
-        faults |= width("source_width", wider or (0.75, 0.5, 0.25))
-        if not layout.point_apertures:
-            faults |= width("aperture_width", config.aperture_width * np.array([0.9, 0.75]))
-        if not config.placed_detectors:
-            side_um = float(layout.detector_width_um)
-            sides_um = (
-                side_um * np.array([1.5, 2, 3]) if side_um else layout.speckle_um * np.array([0.2, 0.45, 0.9, 1.4])
-            )
-            faults |= width("detector_size_um", sides_um)
-        return faults | {"photons": PHOTONS}
+        return usual_sweeps(
+            Layout(self.settings.replace(**measurements_in(self.current)), self.input_shape, self.detectors)
+        )
 
     def whole_pixels(self) -> dict[str, Any]:
         layout = self.layout
@@ -191,23 +177,8 @@ class MetasurfaceOptics(Optics):
         return WHOLE_PIXELS if has_points else {}
 
     def _phase_at(self, trained_rad: Array) -> Callable[[Any], Array]:
-        """The phases as they were made, at a wavelength over the design's."""
-        config, levels, error_rad = self.current, self.size("phase_levels"), self.size("thickness_error_rad")
-        if self.conditions.training and config.phase_noise_rad:
-            error_rad = (error_rad**2 + config.phase_noise_rad**2) ** 0.5
-        made = diffraction.in_levels(trained_rad, levels) if is_on(levels) else trained_rad
-        trains_levels = self.conditions.training and config.phase_levels and config.coherence != "fully-incoherent"
-        error = error_rad * jax.random.normal(jax.random.split(self.key)[0], made.shape) if is_on(error_rad) else 0
-
-        def at(ratio: Any) -> Array:
-            phase = made
-            if config.bandwidth or config.wavelength_error or config.spectrum_um or config.colour:
-                change = config.dispersion_per_um * config.wavelength_um * (ratio - 1)
-                phase = diffraction.phase_at(phase, ratio, change / (config.dielectric_index - 1))
-            phase += error
-            return phase + diffraction.unrounded_gradient(trained_rad, trained_rad - made) if trains_levels else phase
-
-        return at
+        key = jax.random.split(self.key)[0]
+        return making.phases(self.current, trained_rad, key, self.size, training=self.conditions.training)
 
     def _transmission_at(self, masks: Masks) -> Callable[[Any], Array]:
         """Every layer's complex transmission as it was made, by (surface, layer, aperture)."""
@@ -216,9 +187,9 @@ class MetasurfaceOptics(Optics):
 
         def at(ratio: Any) -> Array:
             transmission = files.by_layer(config, "amplitude", masks.amplitude, 1)
-            if config.coherence == "fully-incoherent":
-                return transmission**2
             phase = files.by_layer(config, "phase", phase_at and phase_at(ratio), 0)
+            if config.coherence == "fully-incoherent":
+                return transmission**2 * jnp.exp(-2 * phase.imag)
             return transmission * jax.lax.complex(*diffraction.transmission_parts(phase, "incoherent"))
 
         return at
@@ -235,12 +206,12 @@ class MetasurfaceOptics(Optics):
         config, conditions, masks = self.current, self.conditions, self._as_masks(controls)
         if config.is_points:
             arguments = self.tables, self._phase_at(masks.phase_rad), jax.random.split(self.key)[1], inputs
-            return self.layout.reading_scale * self.sums.light(*arguments, **masks.moves)
-        is_another_device = conditions.sizes.keys() & {"phase_levels", "thickness_error_rad"} or (
+            return self.reading_scale * self.sums.light(*arguments, **masks.moves)
+        is_another_device = conditions.sizes.keys() & set(making.FAULTS) or (
             conditions.new_device and (config.thickness_error_rad or config.misalignment_um)
         )
         response = self._response(masks) if masks.response is None or is_another_device else masks.response
-        return self.layout.reading_scale * self.sums.light(response, inputs).reshape(len(inputs), *self.output_shape)
+        return self.reading_scale * self.sums.light(response, inputs).reshape(len(inputs), *self.output_shape)
 
     def throughput(self, inputs: Array, controls: Any) -> tuple[int, Array] | None:
         """The source's light is split evenly between the surfaces, and between detectors that overlap.
@@ -258,7 +229,7 @@ class MetasurfaceOptics(Optics):
         gain = diffraction.absolute_gain(
             config.wavelength_um, config.aperture_area_um2, layout.detector_area_um2.mean()
         )
-        gain /= layout.reading_scale * config.surfaces * layout.space().detectors.deepest_overlap()
+        gain /= self.reading_scale * config.surfaces * layout.space().detectors.deepest_overlap()
         emitted = jnp.sum(inputs * layout.channel_powers)
         return 1, gain * self.simulate(inputs, controls).sum() / jnp.maximum(emitted, 1e-30)
 
@@ -286,8 +257,11 @@ class MetasurfaceOptics(Optics):
         return files.table(self.layout, params)
 
     def writers(self) -> dict[str, Writer]:
-        levels = self.current.phase_levels
-        return {".gds": Writer(gds_bytes, levels or 8), ".stl": Writer(stl_bytes, levels)}
+        config = self.current
+        return {
+            ".gds": gds_writer(config),
+            ".stl": Writer(partial(stl_bytes, config), config.phase_levels),
+        } | picture_writers(config)
 
     def pictures(self, params: PyTree) -> dict[str, Figure]:
         return pictures.mask_maps(self.layout, self.arrays(params)) | {"side_view": pictures.side_view(self.layout)}

@@ -11,7 +11,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.patheffects import withStroke
 
 from optisim.output.figures import MAX_LABELLED_CLASSES, panels, plain, show
-from optisim.systems.metasurface.layout import Layout, grid_sites
+from optisim.systems.metasurface.layout import Layout, on_sites
 
 MAX_SURFACES = 16
 MASK_NAMES = {"phase": "phase", "amplitude": "amplitude", "both": "phase, amplitude", "clear": "stop"}
@@ -26,7 +26,7 @@ MAX_LABELLED_DETECTORS, MAX_OUTLINED_DETECTORS = 120, 400
 def mask_maps(layout: Layout, design: Mapping[str, np.ndarray]) -> dict[str, Figure]:
     """Each layer's phases modulo 2π, and its amplitudes, where it trains them."""
     config, drawn = layout.config, {}
-    sites = grid_sites(layout.aperture_um, shape := config.surface_shape, config.pitch_um)
+    shape = config.surface_shape
     styles = {
         "phase": ("phase_rad", {"label": "phase (rad)", "cmap": "twilight", "vmax": 2 * np.pi}),
         "amplitude": ("amplitude", {"label": "amplitude", "vmax": 1}),
@@ -37,8 +37,7 @@ def mask_maps(layout: Layout, design: Mapping[str, np.ndarray]) -> dict[str, Fig
             continue
         drawn[f"{part}_map"], axes = panels(min(len(masks), MAX_SURFACES))
         for ax, (surface, layer) in zip(axes, masks, strict=False):
-            image = np.full(shape, np.nan)
-            image[sites] = design[name].reshape(config.surfaces, config.layers, -1)[surface, layer]
+            image = on_sites(design, design[name].reshape(config.surfaces, config.layers, -1)[surface, layer], np.nan)
             title = f"surface {surface + 1} of {config.surfaces}" + f", layer {layer + 1}" * (config.layers > 1)
             extent = _extent(shape[1] * config.pitch_um, shape[0] * config.pitch_um)
             show(ax, image, title, vmin=0, extent=extent, interpolation="nearest", **style)  # type: ignore[arg-type]

@@ -46,7 +46,8 @@ def _from_points(layout: Layout, design: Any, lit: np.ndarray, brightness: np.nd
         coherence=config.coherence,
         layer_spacing_um=config.layer_spacing_um * (config.layers > 1),
     )
-    behind = jax.jit(diffraction.plane_intensity)(plane, design["phase_rad"][0], brightness)
+    absorption = -1j * np.log(np.maximum(design["amplitude"][0], 1e-9)) if "amplitude" in design else 0
+    behind = jax.jit(diffraction.plane_intensity)(plane, design["phase_rad"][0] + absorption, brightness)
     return np.asarray(behind).reshape(side, side), side * pixel_um, "from point sources"
 
 

@@ -1,23 +1,34 @@
 """The settings of a metasurface classifier."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
+
+from optisim.data.atoms import Atoms
+from optisim.data.luts import PhaseLut
+from optisim.data.materials import Material
+from optisim.data.spectra import MeasuredSpectrum
 from optisim.errors import OptisimError
 from optisim.layers.detector import Detector
 from optisim.learning.config import HardwareConfig
 from optisim.physics import diffraction
 from optisim.physics.grids import square_side
-from optisim.physics.spectrum import LineShape
+from optisim.physics.spectrum import LineShape, Spectrum, lines
 from optisim.settings import Need, imperfection, setting
+from optisim.systems.metasurface.lab_files import check_lab_files
 
 POINTS = {"source_width": 0.0, "point_apertures": True, "point_detectors": True}
 WHOLE_PIXELS = {"source_width": 1.0, "point_apertures": False, "point_detectors": False}
 # Silicon's index is this to within 0.2% over these wavelengths.
 SILICON_INDEX, SILICON_UM = 3.42, (5.0, 15.0)
+# Red, green and blue as shares of the design wavelength: 0.628, 0.532 and 0.463 µm where that is green.
+COLOURS = (1.18, 1.0, 0.87)
 # The settings that describe more than the paper's bench. Hardware and the sum over points have none of them.
-BENCH_PARTS = "focal_lengths_um gaps_um masks spectrum_um line_shape colour regions_um camera_pixels detector_size_um"
+BENCH_PARTS = (
+    "focal_lengths_um gaps_um masks spectrum spectrum_um line_shape colour regions_um camera_pixels detector_size_um"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +41,7 @@ class MetasurfaceSettings(Detector, HardwareConfig):
         "detector_distance_um": "placing detectors",
         "detection": "readout",
         "logit_scale": "training",
+        "spectrum": "your lab's files",
         "phase_levels": "imperfections",
     }
     outline = ("apertures", "pitch_um", "wavelength_um", "source_distance_um", "detector_distance_um", "detection")
@@ -115,35 +127,57 @@ class MetasurfaceSettings(Detector, HardwareConfig):
         at_most=10_000,
     )
 
+    spectrum: MeasuredSpectrum = imperfection(MeasuredSpectrum(), "the source's measured spectrum")
+    material: Material = imperfection(
+        Material(), "the dielectric: a refractiveindex.info file or name, or a table of wavelength, n and k"
+    )
+    atoms: Atoms = imperfection(
+        Atoms(), "a table of pillars' size, phase and transmission to build from, or the example tio2-pillars"
+    )
+    lut: PhaseLut = imperfection(PhaseLut(), "a modulator's table of grey level against phase")
+
     phase_levels: int = imperfection(
         0, "number of thickness (phase) levels; 0 is continuous", at_least=0, at_most=2**24
     )
     thickness_error_rad: float = imperfection(
         0.0, "standard deviation of each aperture's thickness, as a phase", at_least=0
     )
+    etch_bias_um: float = imperfection(0.0, "every pillar of the atoms comes out this much wider; negative is narrower")
     wavelength_error: float = imperfection(0.0, "relative error of the light's wavelength", above=-0.5, at_most=1)
     dispersion_per_um: float = imperfection(0.0, "dispersion dn/dλ of the refractive index")
     misalignment_um: float = imperfection(
         0.0, "the surface is this far off the axis, in a random direction", at_least=0
     )
 
+    def __post_init__(self, inherited: Mapping[str, Any]) -> None:  # type: ignore[override]
+        if self.atoms and self.aperture_width == MetasurfaceSettings.aperture_width:
+            object.__setattr__(self, "aperture_width", 1.0)  # a table of atoms is for whole cells
+        super().__post_init__(inherited)
+
     def needs(self) -> Iterator[Need]:
         yield from super().needs()
-        several_wavelengths, is_digital = self.bandwidth or len(self.spectrum_um) > 1, self.detection == "digital"
+        several_wavelengths = self.bandwidth or len(self.spectrum_um) > 1 or len(self.spectrum.weight) > 1
+        is_digital, is_band = self.detection == "digital", self.bandwidth or len(self.spectrum.weight) > 1
         yield "layer_spacing_um", self.layers > 1 and not self.gaps_um, "there are several layers and no gaps_um"
-        yield "wavelengths", self.bandwidth or (several_wavelengths and not self.colour), "there is a bandwidth"
+        yield "wavelengths", is_band or (several_wavelengths and not self.colour), "there is a bandwidth"
         yield "bandwidth", self.wavelengths != 1 or not self.is_points, "it is sampled at two or more wavelengths"
         yield "spectrum_weights", self.colour or len(self.spectrum_um) > 1, "there are several wavelengths"
         yield "line_shape", self.bandwidth, "there is a bandwidth"
-        off_design = several_wavelengths or self.spectrum_um or self.colour or self.wavelength_error
-        yield "dispersion_per_um", off_design, "there is a bandwidth or a wavelength_error"
+        yield "bandwidth line_shape spectrum_um spectrum_weights", not self.spectrum, "spectrum is left out"
+        yield "dispersion_per_um", self.has_other_wavelengths, "there is a bandwidth or a wavelength_error"
         yield (
-            "phase_levels thickness_error_rad phase_noise_rad dispersion_per_um index",
+            "index dispersion_per_um",
+            not (self.material or self.atoms or self.lut),
+            "there is no material, atoms or lut",
+        )
+        yield "etch_bias_um", self.atoms, "there are atoms"
+        yield (
+            "phase_levels thickness_error_rad phase_noise_rad dispersion_per_um index material atoms lut",
             self.layers_with("phase"),
             "a layer has phases",
         )
         yield (
-            "phase_levels thickness_error_rad phase_noise_rad dispersion_per_um focal_lengths_um"
+            "phase_levels thickness_error_rad phase_noise_rad dispersion_per_um focal_lengths_um lut"
             + " learning_rate schedule" * (not is_digital and not self.layers_with("amplitude")),
             self.coherence != "fully-incoherent",
             "the phases matter, which in fully incoherent light they do not",
@@ -160,7 +194,7 @@ class MetasurfaceSettings(Detector, HardwareConfig):
         yield "detectors", is_digital and not placed, "detection is digital, without regions_um or camera_pixels"
         yield "logit_scale", not is_digital, "detection is direct or differential"
         yield "samples", not self.is_points, "sources, apertures or detectors have a size"
-        optics = "layers train_apertures train_detectors bandwidth coherence coherence_length_um"
+        optics = "layers train_apertures train_detectors bandwidth coherence coherence_length_um material atoms lut"
         yield (
             f"{optics} brightness_weight shift_pixels phase_noise_rad samples {' '.join(POINTS)}",
             not self.hardware,
@@ -172,6 +206,7 @@ class MetasurfaceSettings(Detector, HardwareConfig):
         self._check_surfaces()
         self._check_light()
         self._check_detectors()
+        check_lab_files(self)
         for name in self._bench_parts if self.hardware else ():
             raise OptisimError(f"{name} has no effect on hardware, which stands in for the paper's bench: leave it out")
 
@@ -189,7 +224,7 @@ class MetasurfaceSettings(Detector, HardwareConfig):
             raise OptisimError("gapless apertures have no room to move: lower aperture_width for train_apertures")
         if 0 < self.index <= 1:
             raise OptisimError(f"index must be above 1, which is the air's, not {self.index}")
-        if self.dispersion_per_um and not self.dielectric_index:
+        if self.dispersion_per_um and not (self.dielectric_index or self.atoms or self.lut):
             raise OptisimError(f"dispersion_per_um needs the material's index at {self.wavelength_um:g} µm: set index")
 
     def _check_light(self) -> None:
@@ -227,8 +262,8 @@ class MetasurfaceSettings(Detector, HardwareConfig):
 
     @property
     def has_unit_readings(self) -> bool:
-        """Whether readings are scaled to about 1. The paper's bench keeps its own units, with any detector size."""
-        return bool(self.pixel_um or set(self._bench_parts) - {"detector_size_um"})
+        """Whether readings are scaled to about 1. The paper's bench keeps its units, at any size and in any light."""
+        return bool(self.pixel_um or set(self._bench_parts) - {"detector_size_um", "spectrum"})
 
     @property
     def is_points(self) -> bool:
@@ -252,8 +287,32 @@ class MetasurfaceSettings(Detector, HardwareConfig):
 
     @property
     def dielectric_index(self) -> float:
-        """0 if it is not known."""
+        """At the design wavelength, or 0 if it is not known."""
+        if self.material:
+            return float(self.material.index_at(self.wavelength_um).real)
+        if self.atoms or self.lut:
+            return 0.0
         return self.index or SILICON_INDEX * (SILICON_UM[0] <= self.wavelength_um <= SILICON_UM[1])
+
+    @property
+    def atoms_across(self) -> int:
+        """The pillars along each side of an aperture."""
+        return max(1, round(self.pitch_um / self.atoms.period_um[0])) if self.atoms.period_um else 1
+
+    @property
+    def has_other_wavelengths(self) -> bool:
+        return bool(self.bandwidth or self.wavelength_error or self.spectrum_um or self.colour or self.spectrum)
+
+    @property
+    def spectra(self) -> list[Spectrum]:
+        """The light of each of the image's channels."""
+        if self.spectrum:
+            return [self.spectrum.spectrum(1 + self.wavelength_error)]
+        centre_um = np.array(self.spectrum_um or self.wavelength_um * np.array(COLOURS if self.colour else [1]))
+        centre_um, shape = centre_um * (1 + self.wavelength_error), (self.bandwidth, self.line_shape)
+        if self.colour:
+            return [lines(each, 1.0, *shape) for each in centre_um]
+        return [lines(centre_um, self.spectrum_weights or 1.0, *shape)]
 
     def layers_with(self, part: Literal["phase", "amplitude"]) -> list[int]:
         """The layers that train this part of their transmission."""
