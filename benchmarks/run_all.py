@@ -11,6 +11,7 @@ BENCHMARKS = (
     "precision",
     "metasurface_step",
     "metasurface_scale",
+    "pillar_mask",
     "lightfield_step",
     "microring_bank",
     "nonnegative_inference",

@@ -1,9 +1,10 @@
 """Measuring the training step that `optisim train` runs."""
 
-import resource
+import os
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 
 import jax
@@ -41,9 +42,16 @@ def step_bytes(problem):
     return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes - data_bytes
 
 
+def measured_command(*words):
+    """The wall seconds and the largest resident gigabytes of an `optisim` command."""
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "optisim", *map(str, words)], stdout=sys.stderr)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"optisim {words[0]} failed")
+    return round(time.perf_counter() - start, 1), round(usage.ru_maxrss * 1024 / 1e9, 2)
+
+
 def peak_gigabytes(*train_flags):
-    """The largest resident size of `optisim train` with these flags."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "optisim", "train", *map(str, train_flags), "--out", folder]
-        subprocess.run(command, check=True, stdout=sys.stderr)
-    return round(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9, 2)
+        return measured_command("train", *train_flags, "--out", folder)[1]

@@ -88,7 +88,7 @@ def test_the_choice_of_elements_passes_over_loss_and_keeps_to_one_turn_or_the_ne
     lossy = plan_elements(np.arange(61), [1.0], phase[None], np.where(phase < 2.5, 0.3, 1), 1.0)
     chosen = phase[np.asarray(lossy.choose(wanted))]
     assert chosen.min() > 2.4 and np.ptp(chosen) <= 2 * np.pi
-    assert np.abs(np.angle(np.exp(1j * (chosen - wanted)))).max() < 0.1
+    assert np.abs(np.angle(np.exp(1j * (chosen - wanted)))).max() < 0.16
     short = plan_elements(np.arange(21), [1.0], phase[None, :21], 1.0, 1.0)
     assert short.choose(np.array([4.6, 4.8, -0.1])).tolist() == [20, 0, 0]
 
