@@ -14,8 +14,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         table, run, mask = (Path(folder, name) for name in ("synthetic.csv", "run", "mask.gds"))
         np.savetxt(table, np.linspace([1, 0], [9, 6.2], 64), delimiter=",", header="diameter_um,phase_rad")
-        design = "--preset", "paper", "--apertures", SIDE**2, "--atoms", table, "--epochs", 1, "--no-pictures"
-        measured_command("train", "metasurface", *design, "--out", run)
+        design = "--preset", "paper", "--apertures", SIDE**2, "--source-distance-um", 3000, "--atoms", table
+        measured_command("train", "metasurface", *design, "--epochs", 1, "--no-pictures", "--out", run)
         wall, peak = measured_command("export", run, "--to", mask)
         report(pillars=SIDE**2, export_seconds=wall, peak_gb=peak, file_mb=round(mask.stat().st_size / 1e6))
 

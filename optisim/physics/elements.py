@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Complex, Float, Int
 # The circle of wanted phases is divided into so many bins, each of which has its element.
 BINS = 4096
 # The standard deviation of the wanted phases over which the gradient is smoothed.
-SMOOTHING_RAD = 0.5
+SMOOTHING_RAD = 0.6
 WINDOWS = 32
 
 
