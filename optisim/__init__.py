@@ -16,6 +16,7 @@ from optisim.studies.tolerances import tolerance
 from optisim.systems.lightfield import LightFieldConfig
 from optisim.systems.metasurface import MetasurfaceConfig
 from optisim.systems.microring import MicroringConfig
+from optisim.systems.microring.fitting import fit_ring
 from optisim.systems.nonnegative import NonNegativeConfig
 from optisim.systems.percolation import PercolationConfig
 
@@ -33,6 +34,7 @@ __all__ = [
     "Surrogate",
     "Trained",
     "fit",
+    "fit_ring",
     "join_processes",
     "load_dataset",
     "load_run",

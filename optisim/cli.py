@@ -28,6 +28,7 @@ from optisim.studies.report import write_report
 from optisim.studies.reproduce import STUDIES, reproduce
 from optisim.studies.sweeps import sweep
 from optisim.studies.tolerances import tolerance
+from optisim.systems.microring.fitting import fit_ring
 from optisim.systems.microring.spectrum import write_spectrum
 from optisim.text import one_line
 
@@ -124,6 +125,14 @@ def _report(args: argparse.Namespace) -> None:
 def _spectrum(args: argparse.Namespace) -> None:
     write_spectrum(args.bank, args.to, overwrite=args.overwrite)
     say(f"wrote {args.to}")
+
+
+def _fit_ring(args: argparse.Namespace) -> None:
+    options = {name: value for name, value in vars(args).items() if name not in ("action", "json")}
+    fit = fit_ring(**options)
+    print(json.dumps(fit.as_dict()) if args.json else fit.report())
+    if args.to:
+        say(f"wrote {args.to} and {args.to.with_suffix('.png')}")
 
 
 def _reproduce(args: argparse.Namespace) -> None:
@@ -236,6 +245,24 @@ def build_parser() -> Parser:
     sub.add_argument("bank", type=Path, metavar="BANK.toml")
     sub.add_argument("--to", type=Path, required=True, metavar="FILE.csv|FILE.png")
     sub.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
+
+    sub = command("fit-ring", _fit_ring, "fit a ring's couplings, loss and group index to a laser sweep")
+    sub.add_argument("file", type=Path, metavar="FILE", help="a table in columns or rows, or a .mat file")
+    sub.add_argument("--radius-um", type=float, required=True, metavar="R", help="or a racetrack's length over 2π")
+    sub.add_argument("--through", required=True, metavar="COLUMN", help="a name, or a number from 1")
+    sub.add_argument("--drop", metavar="COLUMN", help="the drop port of an add-drop ring")
+    sub.add_argument("--add-drop", action="store_true", help="there is a drop bus, though its port was not measured")
+    sub.add_argument("--coupled", metavar="under|over", help="which of two rings that give the same sweep [under]")
+    help = "the drop port's known efficiency over the through port's; the couplers may then differ"
+    sub.add_argument("--drop-gain-db", type=float, metavar="X", help=help)
+    sub.add_argument("--n-group", type=float, metavar="X", help="the group index, if the sweep has one resonance")
+    sub.add_argument("--wavelength", default="", metavar="COLUMN", help="if it is not found by its name or order")
+    sub.add_argument("--wavelength-unit", default="", metavar="nm|um|m", help="if the file does not tell")
+    sub.add_argument("--power-unit", default="", metavar="dB|linear", help="if the file does not tell")
+    help = "the file for train microring and spectrum; a .png of the fit goes beside it"
+    sub.add_argument("--to", type=Path, metavar="FILE.toml", help=help)
+    sub.add_argument("--json", action="store_true", help="print one JSON object")
+    sub.add_argument("--overwrite", action="store_true", help="replace the files if they exist")
 
     sub = command("reproduce", _reproduce, "measure a paper's results and print ours beside them")
     sub.add_argument("name", metavar="|".join(STUDIES))

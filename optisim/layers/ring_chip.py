@@ -1,6 +1,7 @@
-"""A chip of identical weight banks: their design, their heaters and faults, and programming them."""
+"""A chip of identical weight banks: their heaters and faults, and programming them."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -10,23 +11,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from optisim.data.crosstalk import CrosstalkMatrix
 from optisim.errors import OptisimError
 from optisim.layers.convolution import convolve
+from optisim.layers.ring_design import RingDesign
 from optisim.physics import microring
-from optisim.physics.grids import centred
 from optisim.physics.numerics import matmul, require_shape, rounded, straight_through
-from optisim.settings import Settings, setting
+from optisim.settings import Need, setting
 
 # A calibrated weight that is further than this from its target counts as not reached.
 REACHED = 5e-4
 BANKS_AT_ONCE = 256
+# A chip's TOML file may hold a table of this name, which is for `optisim spectrum` alone.
+SPECTRUM_TABLE = "spectrum"
 
 
 class Programmed(NamedTuple):
     """The result of `RingChip.program`: heater powers in milliwatts, and the weights that they give."""
 
     heater_mw: Float[Array, "banks rings"]
-    weights: Float[Array, "banks rings"]  # what the banks then give, with the heaters' steps and the drift
+    weights: Float[Array, "banks rings"]  # what the banks then give, with what calibration does not see
     miss: Float[Array, "banks rings"]  # how far calibration itself ended from each target
 
     @property
@@ -36,21 +40,15 @@ class Programmed(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RingChip(Settings):
+class RingChip(RingDesign):
     """A chip of identical microring weight banks: their design, heaters and imperfections, as frozen settings.
 
     Ring j of each bank weights wavelength channel j, and a heater tunes it. Each field is described where it is
     declared, and by `optisim train microring --help`. The thermal defaults are illustrative, not measured.
     """
 
-    subjects = {"rings": "the chip"}
+    subjects = {"heater_mw_per_pi": "the heaters and their calibration"}
 
-    rings: int = setting(9, "rings, and so wavelengths, in a bank", at_least=1, at_most=128)
-    radius_um: float = setting(6.0, "nominal ring radius", at_least=1)
-    coupling: float = setting(0.04, "power coupling of both couplers", above=0, below=1)
-    loss_db_cm: float = setting(3.0, "propagation loss in rings and buses", at_least=0)
-    bus_um: float = setting(30.0, "length of bus between neighbouring rings", above=0)
-    channel_spacing: float = setting(8.0, "distance between channels, in linewidths", above=0)
     heater_mw_per_pi: float = setting(20.0, "heater power for a round-trip phase of π", above=0)
     heater_bias_mw: float = setting(
         10.0, "heater power that brings a ring onto its channel; the limit is twice this", above=0
@@ -58,13 +56,19 @@ class RingChip(Settings):
     heater_crosstalk: float = setting(
         0.03, "share of a heater's effect on its neighbour; it falls geometrically", at_least=0, below=1
     )
+    crosstalk_matrix: CrosstalkMatrix = setting(
+        CrosstalkMatrix(), "in its place, a table of each heater's (column) measured effect on each ring (row)"
+    )
+    crosstalk_error: float = setting(
+        0.0, "relative standard deviation of each crosstalk term from what calibration takes it for", at_least=0
+    )
     tuning_bits: int = setting(16, "resolution of the heater drivers", at_least=1, at_most=24)
     scatter_um: float = setting(
         2e-4, "standard deviation of the resonances as made; calibration corrects it", at_least=0
     )
     drift_k: float = setting(0.0, "change of temperature since calibration")
     drift_um_per_k: float = setting(8e-5, "red shift of the resonances with temperature")
-    chip_seed: int = setting(0, "random seed of the fabrication scatter", at_least=0)
+    chip_seed: int = setting(0, "random seed of the fabrication scatter and the crosstalk error", at_least=0)
     programming: Literal["joint", "ring-by-ring"] = setting(
         "joint", "calibrate each bank as a whole, or each ring as if alone"
     )
@@ -74,52 +78,45 @@ class RingChip(Settings):
     )
     scale_weights: bool = setting(True, "scale each bank to the full range before rounding its weights")
 
+    @classmethod
+    def _as_fields(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        own = {name: v for name, v in values.items() if not (name == SPECTRUM_TABLE and isinstance(v, Mapping))}
+        return super()._as_fields(own)
+
     def check(self) -> None:
         super().check()
-        if self.rings > 1 and self.rings * self.channel_spacing > self.finesse:
-            raise OptisimError(
-                f"{self.rings} channels {self.channel_spacing:g} linewidths apart alias across the free spectral "
-                f"range of {self.finesse:.1f} linewidths: lower rings, channel_spacing or coupling"
-            )
+        if (measured := self.crosstalk_matrix) and len(measured.values) != self.rings**2:
+            count = math.isqrt(len(measured.values))
+            raise OptisimError(f"{measured.file} is the crosstalk of {count} rings, not {self.rings}: set rings")
+        if measured.unit == "K/mW" and self.drift_um_per_k <= 0:
+            raise OptisimError(f"{measured.file} is in K/mW, so drift_um_per_k must be positive")
+
+    def needs(self) -> Iterator[Need]:
+        yield from super().needs()
+        measured = self.crosstalk_matrix
+        yield "heater_crosstalk", not measured, "crosstalk_matrix is left out"
+        yield "heater_mw_per_pi", measured.unit == "share", "crosstalk_matrix is in shares"
+        yield "crosstalk_error", self.has_crosstalk, "heaters warm other rings"
+        yield "chip_seed", self.scatter_um or self.crosstalk_error, "there is scatter_um or crosstalk_error"
 
     @property
-    def alpha(self) -> float:
-        return float(microring.field_transmission(2 * math.pi * self.radius_um, self.loss_db_cm))
-
-    @property
-    def finesse(self) -> float:
-        return float(microring.finesse(self.coupling, self.coupling, self.alpha))
-
-    @property
-    def free_spectral_range_um(self) -> float:
-        guide = microring.Waveguide()
-        return float(microring.free_spectral_range_um(guide.center_wavelength_um, self.radius_um, guide.n_group))
-
-    @property
-    def channel_um(self) -> np.ndarray:
-        spacing_um = self.channel_spacing * self.free_spectral_range_um / self.finesse
-        return microring.Waveguide().center_wavelength_um + centred(self.rings, spacing_um)
-
-    @property
-    def heating(self) -> np.ndarray:
+    def heating(self) -> Float[np.ndarray, "heaters rings"]:
         """The thermal crosstalk matrix: radians of round-trip phase on each ring, per milliwatt in each heater."""
-        distance = np.abs(np.subtract.outer(np.arange(self.rings), np.arange(self.rings)))
-        return np.pi / self.heater_mw_per_pi * self.heater_crosstalk**distance
+        if not (measured := self.crosstalk_matrix):
+            distance = np.abs(np.subtract.outer(np.arange(self.rings), np.arange(self.rings)))
+            return np.pi / self.heater_mw_per_pi * self.heater_crosstalk**distance
+        shifts = {"nm/mW": self.shift_rad(1e-3), "K/mW": self.shift_rad(self.drift_um_per_k)}
+        return {"share": np.pi / self.heater_mw_per_pi, "rad/mW": 1.0, **shifts}[measured.unit] * measured.matrix.T
 
     @property
-    def radii_um(self) -> np.ndarray:
-        """Each ring is sized to resonate on its own channel, so tuning phases are detunings from it."""
-        wavenumber = microring.Waveguide().wavenumber(self.channel_um)
-        return np.round(wavenumber.mean() * self.radius_um) / wavenumber
+    def has_crosstalk(self) -> bool:
+        return np.count_nonzero(self.heating) > self.rings
 
-    def bank(self, wavelength_um: np.ndarray | None = None) -> microring.Bank:
-        coupling, bus = np.full(self.rings, self.coupling), np.full(self.rings - 1, self.bus_um)
-        losses: dict[str, Any] = {"ring_loss_db_cm": self.loss_db_cm, "bus_loss_db_cm": self.loss_db_cm}
-        wavelength_um = self.channel_um if wavelength_um is None else wavelength_um
-        return microring.plan_bank(wavelength_um, self.radii_um, coupling, coupling, bus, bus, **losses)
-
-    def shift_rad(self, shift_um: Any) -> Any:
-        return 2 * np.pi * shift_um / self.free_spectral_range_um
+    def heating_error(self, size: Any, chip_number: Any = 0) -> Float[Array, "heaters rings"]:
+        """How far the chip's crosstalk is from `heating`, for a `crosstalk_error` of this size. All banks share it."""
+        key = jax.random.fold_in(jax.random.key(self.chip_seed), 2**31)  # no layer has this number
+        draw = jax.random.normal(jax.random.fold_in(key, chip_number), self.heating.shape)
+        return size * draw * (self.heating * (1 - np.eye(self.rings)))
 
     def scatter_rad(self, banks: int, layer: int = 0) -> Float[Array, "banks rings"]:
         """Each ring's fabrication error, in radians of round-trip phase. Each `layer` has its own draw."""
@@ -132,9 +129,25 @@ class RingChip(Settings):
     def stepped(self, heater_mw: Array, bits: Any = None) -> Array:
         return rounded(heater_mw, 2 * self.heater_bias_mw / (2 ** (self.tuning_bits if bits is None else bits) - 1))
 
-    def weights_at(self, heater_mw: Array, scatter_rad: Array, *, balanced: bool = True, bits: Any = None) -> Array:
-        """What banks give for these heater powers, differentiably, with the drivers' steps and the drift."""
-        detuning = self.detuning_rad(self.stepped(heater_mw, bits), scatter_rad)
+    def weights_at(
+        self,
+        heater_mw: Array,
+        scatter_rad: Array,
+        *,
+        balanced: bool = True,
+        bits: Any = None,
+        heating_error: Array | None = None,
+    ) -> Array:
+        """What banks give for these heater powers, differentiably, with all that calibration does not see.
+
+        That is the drivers' steps, the crosstalk's error and the drift. `bits` and `heating_error` replace the chip's.
+        """
+        heater_mw = self.stepped(heater_mw, bits)
+        detuning = self.detuning_rad(heater_mw, scatter_rad)
+        if heating_error is None and self.crosstalk_error:
+            heating_error = self.heating_error(self.crosstalk_error)
+        if heating_error is not None:
+            detuning += matmul(heater_mw - self.heater_bias_mw, heating_error)
         drift = self.shift_rad(self.drift_k * self.drift_um_per_k)
         return microring.bank_weights(self.bank(), detuning + drift, balanced=balanced)
 
@@ -151,10 +164,10 @@ class RingChip(Settings):
           `miss` and `unreached`.
         """
         require_shape("target", target, len(target), self.rings)
-        bank, ring = self.bank(), (self.coupling, self.coupling, self.alpha)
+        bank, ring = self.bank(), (*self.couplings, self.alpha)
         target = jax.lax.stop_gradient(jnp.asarray(target, float))
         alone = microring.detuning_for(target, *ring, balanced=balanced)
-        halfway = np.pi * self.channel_spacing / self.finesse
+        halfway = np.pi * self.linewidths_apart / self.finesse
         alone = jnp.where(jnp.isnan(alone), jnp.where(target > 0.5, 0, halfway), jnp.minimum(alone, halfway))
 
         def calibrated(target: Array, guess: Array) -> Array:
@@ -186,7 +199,9 @@ class RingChip(Settings):
     @property
     def window_mw(self) -> float:
         """The heater power that black-box controls span: one channel spacing, centred on the bias."""
-        return self.channel_spacing / self.finesse * 2 * self.heater_mw_per_pi
+        in_shares = self.crosstalk_matrix.unit == "share"
+        mw_per_pi = self.heater_mw_per_pi if in_shares else float(np.pi / np.diag(self.heating).mean())
+        return self.linewidths_apart / self.finesse * 2 * mw_per_pi
 
     def heater_mw_for(self, controls: Array) -> Array:
         return self.heater_bias_mw + (controls - 0.5) * self.window_mw

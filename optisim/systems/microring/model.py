@@ -22,7 +22,8 @@ from optisim.learning.loop import MAX_EPOCHS, Problem
 from optisim.learning.model import Inventory, Model, count_values
 from optisim.learning.network import Metrics, Network
 from optisim.learning.trainer import Trained, Trainer
-from optisim.systems.microring.optics import BiasedBanks, HeaterBanks, heater_table
+from optisim.systems.microring import files
+from optisim.systems.microring.optics import BiasedBanks, HeaterBanks
 from optisim.systems.microring.pruning import kernel_counts, prune, taylor_importance
 from optisim.systems.microring.settings import MicroringSettings
 from optisim.systems.power import device_counts
@@ -167,12 +168,19 @@ class RingCNN(Model):
     def in_levels(self, network: Network, params: PyTree, levels: int) -> PyTree:
         raise OptisimError("--levels does not apply to microring runs")
 
-    def arrays(self, network: Network, params: PyTree) -> dict[str, np.ndarray]:
+    def _bank_arrays(self, network: Network, params: PyTree) -> dict[str, Any]:
         layers = self._layers(network, params, "arrays")
+        if self.convolutions == "heaters":
+            own = layers["Conv_0"]
+            own |= files.heater_drive(own["heater_mw"], self.settings.heater_ohm)
+            own["bank_gain"] = np.repeat(own["gain"], len(own["heater_mw"]) // len(own["gain"]))
+        return layers
+
+    def arrays(self, network: Network, params: PyTree) -> dict[str, np.ndarray]:
+        layers = self._bank_arrays(network, params)
         layers = {name: {"bias": params[name]["bias"], **own} for name, own in layers.items()}
         layers["Dense_0"] = params["Dense_0"]
-        return {"channel_um": self.settings.channel_um} | jax.device_get(flatten_dict(layers, sep="_"))
+        return files.chip_arrays(self.settings) | jax.device_get(flatten_dict(layers, sep="_"))
 
     def table(self, network: Network, params: PyTree) -> dict[str, Any]:
-        layers = self._layers(network, params, "arrays")
-        return heater_table(self.settings, {name: own["heater_mw"] for name, own in layers.items()})
+        return files.ring_table(self.settings, self._bank_arrays(network, params))

@@ -17,21 +17,14 @@ from optisim.layers.convolution import convolve, convolve_and_pool, pooled
 from optisim.layers.microring import layer_number
 from optisim.layers.optics import PHOTONS, Imperfection, Optics
 from optisim.layers.ring_chip import Programmed, RingChip
-from optisim.output.tables import long_table
 from optisim.physics.microring import bank_weights
 from optisim.physics.numerics import is_on, matmul, salted
-from optisim.systems.microring import pictures
+from optisim.systems.microring import files, pictures
 from optisim.systems.microring.detectors import detected_product, passed_share
 from optisim.systems.microring.rig import RingRig
 from optisim.systems.microring.settings import MicroringSettings
 from optisim.systems.microring.surrogate import RingSurrogate
 from optisim.systems.power import device_counts
-
-
-def heater_table(chip: RingChip, heater_mw: dict[str, np.ndarray]) -> dict[str, Any]:
-    """A row for each ring of each layer."""
-    columns = long_table({name: {"heater_mw": mw} for name, mw in heater_mw.items()}, "bank", "ring")
-    return columns | {"channel_um": chip.channel_um[columns["ring"]]}
 
 
 class CalibratedBanks(Optics):
@@ -75,9 +68,11 @@ class CalibratedBanks(Optics):
         return self.param("kernel", nn.initializers.lecun_normal(), self.control_shape, float)
 
     def imperfections(self) -> dict[str, Imperfection]:
+        crosstalk = {"crosstalk_error": Imperfection((0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0))}
         return {
             "temperature_k": Imperfection((0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)),
             "unseen_scatter_um": Imperfection((1e-6, 2e-6, 5e-6, 1e-5, 2e-5, 5e-5, 1e-4)),
+            **(crosstalk if self.chip.has_crosstalk else {}),
             "tuning_bits": Imperfection((12, 10, 9, 8, 7, 6, 5), off=24, random=False),
             "photons": PHOTONS,
         }
@@ -88,10 +83,14 @@ class CalibratedBanks(Optics):
         return self.key if self.conditions.key is None else self.conditions.key
 
     @property
+    def chip_number(self) -> Any:
+        """Each draw of a tolerance study is another chip, calibrated afresh. The run's own is number 0."""
+        return jax.random.randint(self.chip_key, (), 1, 2**30) if self.conditions.new_device else 0
+
+    @property
     def banks_number(self) -> Any:
-        """The seed of the fabrication scatter. Each draw of a tolerance study is another chip, calibrated afresh."""
-        other_chip = jax.random.randint(self.chip_key, (), 1, 2**30) if self.conditions.new_device else 0
-        return layer_number((self.label,)) ^ other_chip
+        """The seed of the fabrication scatter."""
+        return layer_number((self.label,)) ^ self.chip_number
 
     def realise(self, kernel: Any) -> tuple[Array, Programmed]:
         """The kernel as the banks give it just after calibration, and their heaters."""
@@ -113,12 +112,15 @@ class CalibratedBanks(Optics):
     def simulate(self, inputs: Array, controls: Array) -> Array:
         chip, key, number, banks = self.chip, self.chip_key, self.banks_number, self.calibration(controls)
         weights, kelvin, scatter_um = banks.weights, self.size("temperature_k"), self.size("unseen_scatter_um")
-        if is_on(kelvin) or is_on(scatter_um) or "tuning_bits" in self.conditions.sizes:
+        crosstalk = self.size("crosstalk_error")
+        heating_error = chip.heating_error(crosstalk, self.chip_number) if is_on(crosstalk) else None
+        if is_on(kelvin) or is_on(scatter_um) or is_on(crosstalk) or "tuning_bits" in self.conditions.sizes:
             own_key = jax.random.fold_in(key, layer_number((self.label,)))
             moved_um = kelvin * jax.random.normal(key) * chip.drift_um_per_k
             moved_um += scatter_um * jax.random.normal(own_key, weights.shape)
             error_rad = chip.scatter_rad(len(weights), number) + chip.shift_rad(moved_um)
-            weights = chip.weights_at(banks.heater_mw, error_rad, bits=self.size("tuning_bits"))
+            bits = self.size("tuning_bits")
+            weights = chip.weights_at(banks.heater_mw, error_rad, bits=bits, heating_error=heating_error)
         kernel = chip.as_realised(controls, weights)
         if is_on(photons := self.size("photons")):
             batch = self.conditions.model_inputs
@@ -144,12 +146,19 @@ class CalibratedBanks(Optics):
 
     def arrays(self, params: PyTree) -> dict[str, np.ndarray]:
         chip, (kernel, banks) = self.chip, self.realise(params["kernel"])
-        gain = chip.targets(jnp.asarray(params["kernel"]))[1][:, 0]
-        arrays = {"heater_mw": chip.stepped(banks.heater_mw), "ring_weights": banks.weights, "bank_gain": gain}
-        return {name: np.asarray(array) for name, array in (arrays | {"kernel": kernel}).items()}
+        target, gain = chip.targets(jnp.asarray(params["kernel"]))
+        arrays = {
+            **files.heater_drive(chip.stepped(banks.heater_mw), self.settings.heater_ohm),
+            "target_weights": target,
+            "ring_weights": banks.weights,
+            "bank_gain": gain[:, 0],
+            "scatter_rad": chip.scatter_rad(len(target), self.banks_number),
+            "kernel": kernel,
+        }
+        return {name: np.asarray(array) for name, array in arrays.items()}
 
     def table(self, params: PyTree) -> dict[str, Any]:
-        return heater_table(self.chip, {self.label: self.arrays(params)["heater_mw"]})
+        return files.ring_table(self.chip, {self.label: self.arrays(params)})
 
     def pictures(self, params: PyTree) -> dict[str, Figure]:
         chip, banks = self.chip, self.realise(params["kernel"])[1]

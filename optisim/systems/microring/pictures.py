@@ -30,8 +30,8 @@ def controls(values: np.ndarray) -> Figure:
 
 def bank_spectrum(chip: RingChip, detuning_rad: Array, weights: Array) -> Figure:
     """One bank's weight, drop − through, against wavelength, with its channels marked."""
-    margin_um = chip.channel_spacing * chip.free_spectral_range_um / chip.finesse
-    wavelength_um = np.linspace(chip.channel_um[0] - margin_um, chip.channel_um[-1] + margin_um, 1500)
+    margin_um = chip.linewidths_apart * chip.linewidth_um
+    wavelength_um = np.linspace(chip.channel_um.min() - margin_um, chip.channel_um.max() + margin_um, 1500)
     spectrum = {"drop − through": (wavelength_um, bank_weights(chip.bank(wavelength_um), detuning_rad))}
     title = "the first bank as tuned, with its channels"
     figure = curves(spectrum, xlabel="wavelength (µm)", ylabel="weight", title=title)

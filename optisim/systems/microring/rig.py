@@ -16,6 +16,13 @@ from optisim.physics.microring import bank_weights
 from optisim.physics.numerics import matmul
 
 
+def _heating_with_more_crosstalk(chip: RingChip, share: float) -> np.ndarray:
+    if not chip.crosstalk_matrix:
+        return chip.replace(heater_crosstalk=min(0.9, chip.heater_crosstalk + share)).heating
+    neighbours = np.eye(chip.rings, k=1) + np.eye(chip.rings, k=-1)
+    return chip.heating + share * np.diag(chip.heating)[:, None] * neighbours
+
+
 class RingRig(SimulatedRig):
     """Ring banks with hidden errors in their resonances, couplings, heaters and laser powers."""
 
@@ -30,15 +37,14 @@ class RingRig(SimulatedRig):
             return jnp.asarray(severity * size * rng.normal(size=shape))
 
         rings, linewidth_rad = (chip.rings,), 2 * np.pi / chip.finesse
-        crosstalk = min(0.9, chip.heater_crosstalk + 0.02 * severity)
         self.faults = {
             "bank": replace(
                 bank,
-                coupling_in=bank.coupling_in * jnp.exp(spread(0.03, rings)),
-                coupling_drop=bank.coupling_drop * jnp.exp(spread(0.03, rings)),
+                coupling_in=jnp.minimum(bank.coupling_in * jnp.exp(spread(0.03, rings)), 1),
+                coupling_drop=jnp.minimum(bank.coupling_drop * jnp.exp(spread(0.03, rings)), 1),
                 drop_bus=bank.drop_bus * jnp.exp(1j * spread(0.05, (*rings, 1))),
             ),
-            "heating": jnp.asarray(chip.replace(heater_crosstalk=crosstalk).heating),
+            "heating": jnp.asarray(_heating_with_more_crosstalk(chip, 0.02 * severity)),
             "efficiency": jnp.exp(spread(0.05, shapes.control_shape)),
             "resonance_rad": linewidth_rad * (0.3 * severity + spread(0.25, shapes.control_shape)),
             "laser": jnp.exp(spread(0.05, rings)),

@@ -16,7 +16,12 @@ from optisim.systems.power import PowerTable
 class MicroringSettings(PowerTable, RingChip, Detector, HardwareConfig):
     """A CNN whose convolutions run on microring weight banks, pruned to save rings."""
 
-    subjects = {"kernels": "network and pruning", "freeze_controls": "training", "temperature_k": "imperfections"}
+    subjects = {
+        "kernels": "network and pruning",
+        "freeze_controls": "training",
+        "heater_ohm": "export",
+        "temperature_k": "imperfections",
+    }
     outline = ("kernels", "keep_kernels", "kernel_size", "rings", "radius_um", "coupling", "channel_spacing")
 
     kernels: tuple[int, ...] = setting((64,), "kernels in each convolution layer before pruning", at_least=1)
@@ -31,6 +36,7 @@ class MicroringSettings(PowerTable, RingChip, Detector, HardwareConfig):
     )
     freeze_controls: bool = setting(False, "keep the random starting kernels, to see what the electronics alone do")
     shift_pixels: float = setting(0.0, "augment by moving training images up to this far", at_least=0)
+    heater_ohm: float = setting(1000.0, "resistance of a heater, for its current and voltage (illustrative)", above=0)
     temperature_k: float = imperfection(0.0, "standard deviation of the chip's temperature", at_least=0)
     unseen_scatter_um: float = imperfection(
         0.0, "standard deviation of resonance errors that calibration misses", at_least=0
@@ -38,9 +44,9 @@ class MicroringSettings(PowerTable, RingChip, Detector, HardwareConfig):
 
     def needs(self) -> Iterator[Need]:
         yield from super().needs()
-        calibration = "drift_k drift_um_per_k scatter_um chip_seed tuning_bits temperature_k unseen_scatter_um photons"
+        calibration = "drift_k scatter_um crosstalk_error chip_seed tuning_bits temperature_k unseen_scatter_um photons"
+        calibration += " drift_um_per_k" * (self.crosstalk_matrix.unit != "K/mW")
         yield f"bank_epochs freeze_controls {calibration}", not self.hardware, "the simulator is used alone"
-        yield "chip_seed", self.scatter_um, "there is scatter_um"
         yield "bus_um channel_spacing heater_crosstalk", self.rings > 1 or self.hardware, "a bank has several rings"
         pruned = sum(self.kernels) - self.keep_kernels if self.keep_kernels else 0
         yield "prune_step", pruned > 1, "several kernels are pruned"
@@ -48,7 +54,8 @@ class MicroringSettings(PowerTable, RingChip, Detector, HardwareConfig):
 
     @classmethod
     def after_training(cls) -> list[str]:
-        return [*super().after_training(), "tuning_bits", "weight_bits", "drift_k", "scatter_um", "chip_seed"]
+        of_chip = "tuning_bits", "weight_bits", "drift_k", "scatter_um", "crosstalk_error", "chip_seed"
+        return [*super().after_training(), *of_chip]
 
     def check(self) -> None:
         super().check()

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from optisim.errors import OptisimError, as_bad_input
+from optisim.layers.ring_chip import SPECTRUM_TABLE
 from optisim.memory import require_memory
 from optisim.output import figures
 from optisim.output.files import check_target, write_csv
@@ -19,6 +20,8 @@ class BankFile(Settings):
     """The keys of a ring bank's TOML file."""
 
     wavelength_um: tuple[float, ...] = setting((), "where to compute the spectrum", above=0)
+    sweep_um: tuple[float, ...] = setting((), "in its place, the first and last of evenly spaced wavelengths", above=0)
+    sweep_points: int = setting(0, "how many wavelengths that sweep has", at_least=0)
     radius_um: tuple[float, ...] = setting((), "radius of each ring", above=0)
     coupling_in: tuple[float, ...] = setting((), "power coupling to the through bus", at_least=0, at_most=1)
     coupling_drop: tuple[float, ...] = setting((), "power coupling to the drop bus", at_least=0, at_most=1)
@@ -35,11 +38,15 @@ class BankFile(Settings):
     bus_loss_db_cm: float = setting(3.0, "propagation loss in the buses", at_least=0)
 
     def check(self) -> None:
-        for name in ("wavelength_um", "radius_um"):
+        if (self.sweep_um or self.sweep_points) and (
+            self.wavelength_um or len(self.sweep_um) != 2 or self.sweep_points < 2
+        ):
+            raise OptisimError("give either wavelength_um, or sweep_um = [first, last] with 2 or more sweep_points")
+        for name in ("sweep_um" if self.sweep_um else "wavelength_um", "radius_um"):
             if not getattr(self, name):
                 raise OptisimError(f"{name} is missing or empty")
         with as_bad_input():
-            for name in ("wavelength_um", "channel_um", "center_wavelength_um"):
+            for name in ("wavelength_um", "sweep_um", "channel_um", "center_wavelength_um"):
                 microring.check_wavelengths(name, getattr(self, name))
         rings = len(self.radius_um)
         lengths = {"coupling_in": rings, "coupling_drop": rings, "through_bus_um": rings - 1, "drop_bus_um": rings - 1}
@@ -53,9 +60,11 @@ class BankFile(Settings):
 
     def spectrum(self) -> dict[str, np.ndarray]:
         """Through and drop power for unit input, in float64."""
-        require_memory(200 * len(self.wavelength_um) * len(self.radius_um), "this spectrum", "use fewer wavelengths")
+        points = self.sweep_points or len(self.wavelength_um)
+        require_memory(200 * points * len(self.radius_um), "this spectrum", "use fewer wavelengths")
+        wavelength_um = np.array(self.wavelength_um or np.linspace(self.sweep_um[0], self.sweep_um[1], points))
         rings = self.radius_um, self.coupling_in, self.coupling_drop
-        lists = self.wavelength_um, *rings, self.through_bus_um, self.drop_bus_um
+        lists = wavelength_um, *rings, self.through_bus_um, self.drop_bus_um
         with jax.enable_x64(True):
             with as_bad_input():
                 bank = microring.plan_bank(
@@ -66,12 +75,13 @@ class BankFile(Settings):
                 )
             tuning = np.array(self.tuning_phase_rad or np.zeros(len(self.radius_um)))
             through, drop = np.abs(jax.jit(microring.bank_fields)(bank, tuning)) ** 2
-        return {"wavelength_um": np.array(self.wavelength_um), "through": through, "drop": drop}
+        return {"wavelength_um": wavelength_um, "through": through, "drop": drop}
 
 
 def read_bank(path: str | Path) -> BankFile:
-    """Read and check a ring bank's TOML file."""
-    return BankFile.from_dict(read_toml(path))
+    """Read and check a ring bank's TOML file, or the bank in a chip's file, such as `fit_ring` writes."""
+    content = read_toml(path)
+    return BankFile.from_dict(table if isinstance(table := content.get(SPECTRUM_TABLE), dict) else content)
 
 
 def write_spectrum(bank_file: str | Path, to: str | Path, *, overwrite: bool = False) -> None:

@@ -11,7 +11,6 @@ from jaxtyping import Array, PyTree
 
 from optisim.data import Split
 from optisim.layers.nonnegative import NonNegativeNetwork, signed_bias, two_rail_layer, warn_clipped
-from optisim.layers.ring_chip import RingChip
 from optisim.learning.batches import in_batches
 from optisim.learning.loop import Problem
 from optisim.learning.model import Inventory, Model, count_values
@@ -119,7 +118,7 @@ class NonNegativeModel(Model):
         optics = network.settings_of(network.order[0]).optics
         sizes = [(layer["direct"][..., 0].size, layer["direct"].shape[-1]) for layer in params["layers"].values()]
         rails = 1 if optics == "balanced-rings" else 2
-        counts = Counter(device_counts(RingChip(), [(rails * inputs, neurons) for inputs, neurons in sizes]))
+        counts = Counter(device_counts(self.settings, [(rails * inputs, neurons) for inputs, neurons in sizes]))
         if optics in ("ideal", "attenuators"):
             # In free space one detector gathers all of a neuron's light.
             counts["ring"] = sum(2 * inputs * neurons for inputs, neurons in sizes)

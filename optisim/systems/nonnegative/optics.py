@@ -103,7 +103,8 @@ class TwoRailNetwork(Optics):
     def prepared(self, params: PyTree) -> PyTree:
         """Add the weights as calibrated rings realise them. That is too slow for training, which uses exact ones."""
         on_rings = {"drop-rings": on_drop_ports, "balanced-rings": on_balanced_banks}.get(self.current.optics)
-        return params | ({"on_rings": on_rings(jax.device_put(params["layers"]), RingChip())} if on_rings else {})
+        chip = self.current.part(RingChip)
+        return params | ({"on_rings": on_rings(jax.device_put(params["layers"]), chip)} if on_rings else {})
 
     def _as_made(self, params: PyTree) -> tuple[PyTree, dict[str, Array]]:
         """The weights as the optics give them, and the full scale of each layer's detectors."""

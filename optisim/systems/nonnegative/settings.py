@@ -1,22 +1,24 @@
 """The settings of a non-negative network."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from optisim.errors import OptisimError
 from optisim.layers.detector import Detector
+from optisim.layers.ring_chip import RingChip
 from optisim.learning.config import Config
 from optisim.learning.loop import MAX_EPOCHS
 from optisim.settings import Need, imperfection, setting
 from optisim.systems.nonnegative.signed import Activation, Architecture
+from optisim.systems.nonnegative.weights import DROP_FLOOR
 from optisim.systems.power import PowerTable
 
 Weights = Literal["ideal", "attenuators", "drop-rings", "balanced-rings"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class NonNegativeSettings(PowerTable, Detector, Config):
+class NonNegativeSettings(PowerTable, RingChip, Detector, Config):
     """An MLP, CNN or RNN with no negative weight, bias or signal."""
 
     subjects = {
@@ -60,10 +62,17 @@ class NonNegativeSettings(PowerTable, Detector, Config):
         super().check()
         if self.photons and self.optics == "balanced-rings":
             raise OptisimError("photons are counted on two-rail optics only: use detector_noise with balanced-rings")
+        if self.optics == "drop-rings" and self.weight_range <= DROP_FLOOR:
+            raise OptisimError(f"weight_range must be above {DROP_FLOOR}, the darkest that a drop port is set to")
 
     def needs(self) -> Iterator[Need]:
         yield from super().needs()
         yield "extinction_db attenuator_bits", self.optics == "attenuators", "optics is attenuators"
+        yield "bus_um channel_spacing heater_crosstalk", self.rings > 1, "a bank has several rings"
+        yield "drift_um_per_k", self.drift_k or self.crosstalk_matrix.unit == "K/mW", "there is drift_k"
+        yield "weight_bits scale_weights", self.optics == "balanced-rings", "optics is balanced-rings"
+        chip = " ".join(field.name for field in fields(RingChip))
+        yield chip, self.optics.endswith("rings"), "optics is drop-rings or balanced-rings"
         yield "inner_rate", self.update == "multiplicative", "update is multiplicative"
         yield "fine_tune_epochs learning_rate", not self.from_scratch, "a signed network is trained first"
         without_signs = self.from_scratch or self.fine_tune_epochs

@@ -1,0 +1,157 @@
+"""Fitting one resonance of a ring, together with the envelope around it. In NumPy and float64.
+
+With r the input coupler's pass amplitude and a all else that a round trip keeps, the through port is
+
+    T = (dark·(1 − x)² + s) / ((1 − x)² + s)      s = 4x·sin²(φ/2)      x = r·a      dark = ((r − a) / (1 − x))²
+
+and the drop port is proportional to 1 / ((1 − x)² + s). Both stay the same when r and a change places.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+from scipy.optimize import OptimizeResult, least_squares
+
+MOST_POINTS = 1500
+# Noise is tried as proportional to √(power² + knee²), with the power as a share of its peak: from dB to additive.
+KNEES = 0.05, 0.15, 0.5, 2.0
+# A resonance counts as split if that leaves under this share of the squared error.
+SPLIT_GAIN = 0.4
+# The parameters: the centre and the splitting in guessed linewidths, log(−log x), `dark`, and then the envelopes.
+CENTRE, WIDTH, DARK, SPLIT, DROP = 0, 1, 2, 3, 7
+
+
+@dataclass(frozen=True)
+class Resonance:
+    """One fitted resonance. Powers are shares of the envelope, with a row for the through port and any drop port."""
+
+    centre: float  # on the axis of 1/λ
+    centre_variance: float
+    shape: Float[np.ndarray, " 3"]  # log(−log x), `dark`, and the log of the drop port's peak
+    variance: Float[np.ndarray, " 3"]
+    split: float  # the distance between its halves, in linewidths; 0 if it has one dip
+    level: float  # the envelope at its centre
+    axis: Float[np.ndarray, " points"]
+    envelope: Float[np.ndarray, " points"]
+    measured: Float[np.ndarray, "ports points"]
+    fitted: Float[np.ndarray, "ports points"]
+
+
+def amplitudes(x: float, contrast: float) -> tuple[float, float]:
+    """The r and a that have the product x and the signed `contrast` (r − a) / (1 − x)."""
+    difference = contrast * (1 - x)
+    total = np.sqrt(difference**2 + 4 * x)
+    return (total + difference) / 2, (total - difference) / 2
+
+
+def _ports(phase: np.ndarray, x: float, dark: float, split_rad: float, sign: float) -> tuple[np.ndarray, np.ndarray]:
+    """The through power, and the drop power over its peak. Back-scatter gives two standing waves, whose fields add."""
+    if not sign:
+        s = 4 * x * np.sin(phase / 2) ** 2
+        return (dark * (1 - x) ** 2 + s) / ((1 - x) ** 2 + s), (1 - x) ** 2 / ((1 - x) ** 2 + s)
+    r, a = amplitudes(x, sign * np.sqrt(abs(dark)))
+    half = np.exp(0.5j * (phase + np.array([[-0.5], [0.5]]) * split_rad))
+    fields = np.array([r - a * half**2, (1 - x) * half]) / (1 - x * half**2)
+    through, drop = np.abs(fields.mean(axis=1)) ** 2
+    return through, drop
+
+
+def fit_resonance(
+    axis: Float[np.ndarray, " points"],
+    powers: Float[np.ndarray, "ports points"],
+    centre: float,
+    width: float,
+    fsr: float,
+) -> Resonance | None:
+    """Fit the resonance near `centre`, of about this full width. None if there are too few points on it.
+
+    All three are on the rising `axis` of 1/λ. `powers` are linear, of the through port and perhaps the drop port.
+    """
+    reach = float(np.clip(4 * width, min(8 * width, fsr / 2), fsr))
+    reach = max(reach, np.sort(np.abs(axis - centre))[:30][-1])
+    near = np.flatnonzero(np.abs(axis - centre) <= reach)
+    group = -(-len(near) // MOST_POINTS)
+    near = near[: len(near) // group * group].reshape(-1, group)
+    axis, powers = axis[near].mean(axis=-1), powers[:, near].mean(axis=-1)
+    scale = np.array([np.quantile(powers[0], 0.8), *powers[1:].max(axis=1)])[:, None]
+    if len(axis) < 15 or scale.min() <= 0:
+        return None
+    window = _Window((axis - centre) / width, powers / scale, 2 * np.pi * width / fsr)
+    best, sign = window.solve()
+    p, (envelope, fitted) = best.x, window.model(best.x, sign)
+    # Neighbouring windows share points where the finesse is low.
+    variance = _variances(best, len(powers)) * max(1, 2 * reach / fsr)
+    drop = (p[DROP] + np.log(scale[1, 0] / scale[0, 0]), variance[DROP]) if len(powers) > 1 else (0.0, 1.0)
+    return Resonance(
+        centre=centre + width * p[CENTRE],
+        centre_variance=width**2 * variance[CENTRE],
+        shape=np.array([p[WIDTH], p[DARK], drop[0]]),
+        variance=np.array([variance[WIDTH], variance[DARK], drop[1]]),
+        split=abs(sign * p[SPLIT]) * window.width_rad / (2 * np.exp(p[WIDTH])),
+        level=scale[0, 0] * np.exp(p[4]),
+        axis=axis,
+        envelope=scale[0, 0] * envelope,
+        measured=powers / (scale[0, 0] * envelope),
+        fitted=fitted * scale / (scale[0, 0] * envelope),
+    )
+
+
+@dataclass(frozen=True)
+class _Window:
+    offset: np.ndarray  # from the guessed centre, in guessed linewidths
+    powers: np.ndarray  # each port's, scaled to about 1
+    width_rad: float  # the guessed linewidth as a round-trip phase
+
+    def model(self, p: np.ndarray, sign: float) -> tuple[np.ndarray, np.ndarray]:
+        """The envelope, a parabola in dB, and the ports. The drop port has its own gain, tilt and noise floor."""
+        along, phase = self.offset / np.abs(self.offset).max(), (self.offset - p[CENTRE]) * self.width_rad
+        through, drop = _ports(phase, np.exp(-np.exp(p[WIDTH])), p[DARK], p[SPLIT] * self.width_rad, sign)
+        envelope = np.exp(p[4] + p[5] * along + p[6] * along**2)
+        if len(self.powers) == 1:
+            return envelope, envelope * through[None]
+        return envelope, np.array([envelope * through, envelope * np.exp(p[DROP] + p[8] * along) * drop + p[9]])
+
+    def fit(self, start: np.ndarray, sign: float, weights: np.ndarray) -> OptimizeResult:
+        low = np.array([-4, -14, -0.2, 0, -5, -8, -8, -8, -3, -1.0])[: len(start)]
+        high = np.array([4, 1, 1, 12, 5, 8, 8, 8, 3, 1.0])[: len(start)]
+
+        def residuals(p: np.ndarray) -> np.ndarray:
+            return (weights * (self.model(p, sign)[1] - self.powers)).ravel()
+
+        start = np.clip(start, low + 1e-6, high - 1e-6)
+        return least_squares(residuals, start, bounds=(low, high), ftol=1e-6, xtol=1e-7, max_nfev=40)
+
+    def weights(self, p: np.ndarray, sign: float) -> np.ndarray:
+        """One over each point's noise, by the likeliest of the `KNEES` for each port."""
+        rows = []
+        for measured, fitted in zip(self.powers, self.model(p, sign)[1], strict=True):
+            shapes = np.hypot(fitted, np.array(KNEES)[:, None])
+            noise = shapes * (np.sqrt(np.mean(((measured - fitted) / shapes) ** 2, axis=1, keepdims=True)) + 1e-9)
+            rows.append(1 / noise[np.log(noise).sum(axis=1).argmin()])
+        return np.array(rows)
+
+    def solve(self) -> tuple[OptimizeResult, float]:
+        """The best fit, and the sign of r − a if the resonance is split, or else 0."""
+        dark = np.clip(self.powers[0, np.abs(self.offset).argmin()], 0.01, 0.9)
+        start = np.array([0, np.log(self.width_rad / 2), dark, 1, 0, 0, 0, *[0, 0, 0] * (len(self.powers) - 1)])
+        even = np.ones_like(self.powers)
+        best = single = self.fit(start, 0.0, even)
+        chosen = 0.0
+        # A misfit that is no larger than the noise from point to point leaves nothing for a second dip to explain.
+        if np.mean(np.diff(single.fun) ** 2) / 2 < SPLIT_GAIN * np.mean(single.fun**2):
+            for sign, split in ((1.0, 0.6), (-1.0, 0.6), (1.0, 2.0)):
+                guess = single.x.copy()
+                guess[[WIDTH, DARK, SPLIT]] = guess[WIDTH] - 0.5, 0.1, split * 2 * np.exp(guess[WIDTH]) / self.width_rad
+                found = self.fit(guess, sign, even)
+                if found.cost < min(best.cost, SPLIT_GAIN * single.cost):
+                    best, chosen = found, sign
+        return self.fit(best.x, chosen, self.weights(best.x, chosen)), chosen
+
+
+def _variances(fit: OptimizeResult, ports: int) -> np.ndarray:
+    """How much each parameter would move if the residuals were shifted along the window, which counts ripple in full."""
+    influence = np.linalg.pinv(fit.jac, rcond=1e-10).reshape(len(fit.x), ports, -1)
+    residuals = fit.fun.reshape(ports, -1)
+    moved = np.fft.irfft(np.fft.rfft(influence).conj() * np.fft.rfft(residuals), residuals.shape[1]).sum(axis=1)
+    return np.mean(moved**2, axis=1) * len(fit.fun) / (len(fit.fun) - len(fit.x)) + 1e-18
