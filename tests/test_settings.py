@@ -15,6 +15,7 @@ from own_devices import Filters
 
 from optisim import OptisimError
 from optisim.hardware.camera import Camera
+from optisim.layers.ring_chip import RingChip
 from optisim.learning.config import SYSTEMS
 from optisim.learning.light import light_needed
 from optisim.learning.loop import Optimisation
@@ -66,6 +67,11 @@ OTHER = {
     "kernels": (3,),
     "keep_kernels": 1,
     "rings": 4,
+    "coupling_in": (0.03,),
+    "coupling_drop": (0.03,),
+    "channel_spacing_ghz": 200.0,
+    "lasers_um": tuple(1.545 + 0.0015 * ring for ring in range(9)),
+    "crosstalk_matrix": "crosstalk.csv",
     "model_fields": '{"width": 3}',
     "imperfections": '{"control_noise": 0.1}',
     "wavelengths": 2,
@@ -191,6 +197,7 @@ def tiny(digits, rng, tmp_path, monkeypatch):
         np.savez(f"{name}.npz", x=digits["x_train"][keep], y=digits["y_train"][keep])
         np.savez("colour.npz", x=digits["x_train"][keep][..., None] * [1, 0.5, 0], y=digits["y_train"][keep])
         np.save(f"{name}.npy", rng.uniform([-4e4, -4e4, 2e4], [4e4, 4e4, 7e4], (20, 3)))
+    np.savetxt("crosstalk.csv", np.eye(9) + 0.05 * np.eye(9, k=1), delimiter=",")
     return lambda system, **changes: SYSTEMS[system].preset(**{"data": "a.npz"} | TINY | DESIGNS[system][0] | changes)
 
 
@@ -209,6 +216,8 @@ def test_no_setting_is_ignored_and_each_has_an_effect_somewhere(system, tiny):
     has_rig = any(field.name == "hardware" for field in fields)
     found = [verdicts(tiny(system, **changes), fields) for changes in [SIMULATED.get(system, {}), *[RIG] * has_rig]]
     waiting = [field for field in fields if all(one[field.name] == "refused" for one in found)]
+    if system == "nonnegative":  # its rings are the microring system's, and are slow to calibrate
+        waiting = [field for field in waiting if field.name not in RingChip.names()]
     for changes in DESIGNS[system][1]:
         here = verdicts(tiny(system, **changes), waiting)
         waiting = [field for field in waiting if here[field.name] == "refused"]

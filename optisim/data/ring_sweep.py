@@ -33,7 +33,7 @@ class RingSweep:
         return found
 
     def unit_of(self, port: Series) -> str:
-        """ "dB" or "linear". Unless it is stated, only dB go far below zero."""
+        """Whether it is in dB or linear. Where that is not stated, only dB go far below zero."""
         if self.power_unit or port.says("dbm?") or port.says(LINEAR):
             return self.power_unit or ("dB" if port.says("dbm?") else "linear")
         values = np.asarray(port.load(), float)

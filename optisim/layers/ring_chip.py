@@ -110,7 +110,7 @@ class RingChip(RingDesign):
 
     @property
     def has_crosstalk(self) -> bool:
-        return np.count_nonzero(self.heating) > self.rings
+        return int(np.count_nonzero(self.heating)) > self.rings
 
     def heating_error(self, size: Any, chip_number: Any = 0) -> Float[Array, "heaters rings"]:
         """How far the chip's crosstalk is from `heating`, for a `crosstalk_error` of this size. All banks share it."""

@@ -7,17 +7,19 @@ With r the input coupler's pass amplitude and a all else that a round trip keeps
 and the drop port is proportional to 1 / ((1 − x)² + s). Both stay the same when r and a change places.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
+from scipy.ndimage import uniform_filter1d
 from scipy.optimize import OptimizeResult, least_squares
 
 MOST_POINTS = 1500
-# Noise is tried as proportional to √(power² + knee²), with the power as a share of its peak: from dB to additive.
-KNEES = 0.05, 0.15, 0.5, 2.0
-# A resonance counts as split if that leaves under this share of the squared error.
-SPLIT_GAIN = 0.4
+DARKEST = 0.02  # no point is trusted more than one at this share of the peak
+# A resonance counts as split if that leaves under this share of the squared error. Halves that are under RESOLVED
+# linewidths apart need stronger evidence, since ripple can mimic them.
+SPLIT_GAIN, UNRESOLVED_GAIN, RESOLVED = 0.4, 0.15, 0.7
 # The parameters: the centre and the splitting in guessed linewidths, log(−log x), `dark`, and then the envelopes.
 CENTRE, WIDTH, DARK, SPLIT, DROP = 0, 1, 2, 3, 7
 
@@ -72,8 +74,8 @@ def fit_resonance(
     reach = max(reach, np.sort(np.abs(axis - centre))[:30][-1])
     near = np.flatnonzero(np.abs(axis - centre) <= reach)
     group = -(-len(near) // MOST_POINTS)
-    near = near[: len(near) // group * group].reshape(-1, group)
-    axis, powers = axis[near].mean(axis=-1), powers[:, near].mean(axis=-1)
+    groups = near[: len(near) // group * group].reshape(-1, group)
+    axis, powers = axis[groups].mean(axis=-1), powers[:, groups].mean(axis=-1)
     scale = np.array([np.quantile(powers[0], 0.8), *powers[1:].max(axis=1)])[:, None]
     if len(axis) < 15 or scale.min() <= 0:
         return None
@@ -86,9 +88,9 @@ def fit_resonance(
     return Resonance(
         centre=centre + width * p[CENTRE],
         centre_variance=width**2 * variance[CENTRE],
-        shape=np.array([p[WIDTH], p[DARK], drop[0]]),
+        shape=np.array([p[WIDTH], abs(p[DARK]) if sign else p[DARK], drop[0]]),
         variance=np.array([variance[WIDTH], variance[DARK], drop[1]]),
-        split=abs(sign * p[SPLIT]) * window.width_rad / (2 * np.exp(p[WIDTH])),
+        split=window.split(p) if sign else 0.0,
         level=scale[0, 0] * np.exp(p[4]),
         axis=axis,
         envelope=scale[0, 0] * envelope,
@@ -112,9 +114,13 @@ class _Window:
             return envelope, envelope * through[None]
         return envelope, np.array([envelope * through, envelope * np.exp(p[DROP] + p[8] * along) * drop + p[9]])
 
+    def split(self, p: np.ndarray) -> float:
+        """In the fitted linewidths."""
+        return p[SPLIT] * self.width_rad / (2 * np.exp(p[WIDTH]))
+
     def fit(self, start: np.ndarray, sign: float, weights: np.ndarray) -> OptimizeResult:
-        low = np.array([-4, -14, -0.2, 0, -5, -8, -8, -8, -3, -1.0])[: len(start)]
-        high = np.array([4, 1, 1, 12, 5, 8, 8, 8, 3, 1.0])[: len(start)]
+        low = np.array([-12, -14, -0.2, 0, -5, -8, -8, -8, -3, -1.0])[: len(start)]
+        high = np.array([12, 1, 1, 16, 5, 8, 8, 8, 3, 1.0])[: len(start)]
 
         def residuals(p: np.ndarray) -> np.ndarray:
             return (weights * (self.model(p, sign)[1] - self.powers)).ravel()
@@ -123,13 +129,25 @@ class _Window:
         return least_squares(residuals, start, bounds=(low, high), ftol=1e-6, xtol=1e-7, max_nfev=40)
 
     def weights(self, p: np.ndarray, sign: float) -> np.ndarray:
-        """One over each point's noise, by the likeliest of the `KNEES` for each port."""
+        """One over each point's error: ripple and noise in proportion to the power, above the detector's own noise.
+
+        The depth of a dip is in its few darkest points, which even weights would all but ignore.
+        """
         rows = []
         for measured, fitted in zip(self.powers, self.model(p, sign)[1], strict=True):
-            shapes = np.hypot(fitted, np.array(KNEES)[:, None])
-            noise = shapes * (np.sqrt(np.mean(((measured - fitted) / shapes) ** 2, axis=1, keepdims=True)) + 1e-9)
-            rows.append(1 / noise[np.log(noise).sum(axis=1).argmin()])
+            bright = fitted >= np.median(fitted[fitted >= fitted.max() / 4])
+            relative = np.sqrt(np.mean((measured[bright] / fitted[bright] - 1) ** 2)) + 1e-9
+            shape = np.hypot(fitted, max(DARKEST, _detector_noise(measured, fitted) / relative))
+            rows.append(1 / (shape * (np.sqrt(np.mean(((measured - fitted) / shape) ** 2)) + 1e-9)))
         return np.array(rows)
+
+    def split_guesses(self, single: OptimizeResult) -> tuple[np.ndarray, np.ndarray]:
+        """A single dip may have covered both halves, or have taken one and left the other in its residuals."""
+        both, one = single.x.copy(), single.x.copy()
+        both[[WIDTH, DARK, SPLIT]] = both[WIDTH] - 0.5, 0.1, 1.2 * np.exp(both[WIDTH]) / self.width_rad
+        other = self.offset[uniform_filter1d(single.fun[: len(self.offset)], 3).argmax()]
+        one[[CENTRE, DARK, SPLIT]] = (one[CENTRE] + other) / 2, 0.1, abs(one[CENTRE] - other)
+        return both, one
 
     def solve(self) -> tuple[OptimizeResult, float]:
         """The best fit, and the sign of r − a if the resonance is split, or else 0."""
@@ -140,17 +158,28 @@ class _Window:
         chosen = 0.0
         # A misfit that is no larger than the noise from point to point leaves nothing for a second dip to explain.
         if np.mean(np.diff(single.fun) ** 2) / 2 < SPLIT_GAIN * np.mean(single.fun**2):
-            for sign, split in ((1.0, 0.6), (-1.0, 0.6), (1.0, 2.0)):
-                guess = single.x.copy()
-                guess[[WIDTH, DARK, SPLIT]] = guess[WIDTH] - 0.5, 0.1, split * 2 * np.exp(guess[WIDTH]) / self.width_rad
+            for guess, sign in itertools.product(self.split_guesses(single), (1.0, -1.0)):
                 found = self.fit(guess, sign, even)
-                if found.cost < min(best.cost, SPLIT_GAIN * single.cost):
+                gain = SPLIT_GAIN if self.split(found.x) > RESOLVED else UNRESOLVED_GAIN
+                if found.cost < min(best.cost, gain * single.cost):
                     best, chosen = found, sign
-        return self.fit(best.x, chosen, self.weights(best.x, chosen)), chosen
+        for _ in range(2):
+            best = self.fit(best.x, chosen, self.weights(best.x, chosen))
+        return best, chosen
+
+
+def _detector_noise(measured: np.ndarray, fitted: np.ndarray) -> float:
+    """The part of the noise from point to point that does not grow with the power, by maximum likelihood."""
+    jitter, power = np.diff(measured - fitted, 2) ** 2 / 6, np.convolve(fitted**2, [1 / 6, 4 / 6, 1 / 6], "valid")
+    knees = np.logspace(-2, 1, 13)
+    shapes = power + knees[:, None] ** 2
+    scales = np.mean(jitter / shapes, axis=1) + 1e-30
+    best = np.argmin(np.log(scales) + np.log(shapes).mean(axis=1))
+    return float(np.sqrt(scales[best]) * knees[best])
 
 
 def _variances(fit: OptimizeResult, ports: int) -> np.ndarray:
-    """How much each parameter would move if the residuals were shifted along the window, which counts ripple in full."""
+    """How much each parameter would move if the residuals were shifted along the window. That counts ripple too."""
     influence = np.linalg.pinv(fit.jac, rcond=1e-10).reshape(len(fit.x), ports, -1)
     residuals = fit.fun.reshape(ports, -1)
     moved = np.fft.irfft(np.fft.rfft(influence).conj() * np.fft.rfft(residuals), residuals.shape[1]).sum(axis=1)

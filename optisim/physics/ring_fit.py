@@ -117,6 +117,9 @@ def fit_comb(
                 found[order] = second
     if not found:
         return None
+    # Another mode or a glitch can spoil one resonance.
+    misfit = {order: np.std(each.measured[0] - each.fitted[0]) for order, each in found.items()}
+    found = {order: each for order, each in found.items() if misfit[order] <= 4 * np.median(list(misfit.values()))}
     order, resonances = np.array(list(found)), list(found.values())
     level, centre, centre_variance, shape, variance = (
         np.array([getattr(each, name) for each in resonances])

@@ -88,14 +88,15 @@ class RingFit:
         lines = [
             *(f"{role}: series {name}" for role, name in self.series.items()),
             f"resonances: {len(self.resonances_um)} found, {found['resonances_fitted']} fitted",
-            f"at {1e3 * found['center_wavelength_um']:.3f} nm: FSR {_shown(fsr_nm)} nm, n_group {_shown(self.n_group)}, "
-            f"finesse {found['finesse']:.1f}, loaded Q {found['quality_factor']:,.0f}",
-            f"rms error: {found['rms_error']:.2g} of the envelope, and {found['rms_error_db']:.2g} dB at the through port",
+            f"at {1e3 * found['center_wavelength_um']:.3f} nm: FSR {_shown(fsr_nm)} nm, "
+            f"n_group {_shown(self.n_group)}, finesse {found['finesse']:.1f}, loaded Q {found['quality_factor']:,.0f}",
+            f"rms error: {found['rms_error']:.2g} of the envelope; {found['rms_error_db']:.2g} dB at the through port",
         ]
         table = markdown_table(["ring", "input coupling", "drop coupling", "loss (dB/cm)"], rows)
         return "\n".join([*lines, "", table, "", *(f"note: {note}" for note in found["notes"])])
 
-    __repr__ = report
+    def __repr__(self) -> str:
+        return self.report()
 
     def notes(self) -> list[str]:
         """What the sweep cannot tell, and where the fit or the file departs from it."""
@@ -132,7 +133,8 @@ class RingFit:
         if len(self.powers) == 1:
             return note
         gain_db = 10 * math.log10(self.comb.drop_gain(self.ring, self.length_um))
-        return f"{note} That puts the drop port's gain at {gain_db:+.2f} dB; if you know it, give --drop-gain-db."
+        note += f" That puts the drop port's gain at {gain_db:+.2f} dB; if you know it, give --drop-gain-db."
+        return note + " So large a difference suggests that --drop is another port." * (abs(gain_db) > 10)
 
     def _waveguide(self) -> dict[str, float]:
         """A sweep does not tell the order of a resonance, so `n_eff` is a usual one that puts one at the centre."""

@@ -64,7 +64,8 @@ def fit_ring(
             raise OptisimError(f"{ports[1]} cannot be fitted as the drop port: leave out --drop, and give --add-drop")
     rings = _rings(comb, length_um, drop is not None or add_drop, drop is not None, coupled, drop_gain_db)
     series = {"wavelength": named(sweep.wavelength)}
-    series |= {role: f"{named(port)}, {sweep.unit_of(port)}" for role, port in zip(("through", "drop"), ports)}  # noqa: B905
+    for role, port in zip(("through", "drop"), ports, strict=False):
+        series[role] = f"{named(port)}, {sweep.unit_of(port)}"
     fit = RingFit(Path(file).name, float(radius_um), series, 1 / axis, powers, 1 / axis[dips.index], comb, rings)
     if to is not None:
         fit.save(to, overwrite=overwrite)
