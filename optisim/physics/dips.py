@@ -26,14 +26,14 @@ class Dips:
 def find_dips(axis: Float[np.ndarray, " points"], power: Float[np.ndarray, " points"]) -> Dips | None:
     """The deepest comb of dips of any width, or a lone dip, in linear powers along a rising axis."""
     noise, combs = _noise(power), []
+    power = median_filter(power, 3, mode="mirror")  # a single low reading is a glitch
     for samples in (2**k for k in range(int(np.log2(max(1, len(power) / 8))) + 1)):
         smooth = uniform_filter1d(power, samples, mode="nearest")
         index, depth, level = _candidates(smooth, noise / np.sqrt(samples), samples)
         if not len(index):
             continue
         members, order = _comb(axis[index], depth)
-        # One or two low samples are glitches.
-        if (len(members) > 2 or samples > 1) and _are_dips(smooth, index[members], order):
+        if _are_dips(smooth, index[members], order, 8 * samples):
             combs.append(Dips(index[members], order, level[members], float(np.median(depth[members])), samples))
     # A valley of the envelope may be deep too, but it is alone.
     return max(combs, key=lambda dips: dips.depth * min(len(dips.index), 4), default=None)
@@ -102,12 +102,13 @@ def _walk(position: np.ndarray, anchor: int, spacing: float) -> dict[int, int]:
     return members
 
 
-def _are_dips(smooth: np.ndarray, index: np.ndarray, order: np.ndarray) -> bool:
-    """Whether the power is high for most of a period. Between a drop port's peaks it is low."""
-    reach = int(np.median(np.diff(index) / np.diff(order))) if len(index) > 1 else len(smooth)
+def _are_dips(smooth: np.ndarray, index: np.ndarray, order: np.ndarray, reach: int) -> bool:
+    """Whether the power is mostly high within `reach` of each. Between a drop port's peaks it is mostly low."""
+    if len(index) > 1:
+        reach = min(reach, max(2, int(np.median(np.diff(index) / np.diff(order))) // 2))
     shares = []
     for at in index:
-        left, right = smooth[max(0, at - reach) : at], smooth[at + 1 : at + reach]
-        sides = [(np.median(side) - smooth[at]) / (side.max() - smooth[at] + 1e-300) for side in (left, right)]
-        shares.append(max(sides))
+        away = np.arange(1, 1 + min(reach, at, len(smooth) - 1 - at))
+        sides = np.sqrt(np.abs(smooth[at - away] * smooth[at + away]))  # in which the envelope's slope cancels
+        shares.append((np.median(sides) - smooth[at]) / (sides.max() - smooth[at] + 1e-300))
     return bool(np.median(shares) > 0.4)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 from scipy.ndimage import uniform_filter1d
-from scipy.optimize import OptimizeResult, least_squares
+from scipy.optimize import OptimizeResult, least_squares, minimize_scalar
 
 MOST_POINTS = 1500
 DARKEST = 0.02  # no point is trusted more than one at this share of the peak
@@ -38,6 +38,11 @@ class Resonance:
     envelope: Float[np.ndarray, " points"]
     measured: Float[np.ndarray, "ports points"]
     fitted: Float[np.ndarray, "ports points"]
+
+    @property
+    def width_rad(self) -> float:
+        """Its full width as a round-trip phase, over both halves if it is split."""
+        return 2 * np.exp(self.shape[0]) * (1 + self.split)
 
 
 def amplitudes(x: float, contrast: float) -> tuple[float, float]:
@@ -74,8 +79,7 @@ def fit_resonance(
     reach = max(reach, np.sort(np.abs(axis - centre))[:30][-1])
     near = np.flatnonzero(np.abs(axis - centre) <= reach)
     group = -(-len(near) // MOST_POINTS)
-    groups = near[: len(near) // group * group].reshape(-1, group)
-    axis, powers = axis[groups].mean(axis=-1), powers[:, groups].mean(axis=-1)
+    axis, powers = _averaged(axis[near], group), _averaged(powers[:, near], group)
     scale = np.array([np.quantile(powers[0], 0.8), *powers[1:].max(axis=1)])[:, None]
     if len(axis) < 15 or scale.min() <= 0:
         return None
@@ -168,6 +172,50 @@ class _Window:
         return best, chosen
 
 
+def ripple_near(
+    axis: Float[np.ndarray, " points"], power: Float[np.ndarray, " points"], resonance: Resonance, fsr: float
+) -> Float[np.ndarray, " points"]:
+    """The factor by which reflections ripple the through port: the strongest sine wave on both sides of a resonance.
+
+    It is 1 where there is no clear one, or where the resonances leave too little room between them to tell.
+    """
+    x, distance = np.exp(-np.exp(resonance.shape[0])), np.abs(axis - resonance.centre)
+    width = resonance.width_rad / (2 * np.pi) * fsr
+    reach = min(fsr - 2 * width, 60 * width)
+    beside = (distance > 1.5 * width) & (distance < reach) & (power > 0)
+    if fsr < 12 * width or beside.sum() < 40:
+        return np.ones_like(axis)
+    along = (axis[beside] - resonance.centre) / reach
+    ring = _ports(2 * np.pi * along * reach / fsr, x, max(0, resonance.shape[1]), 0.0, 0.0)[0]
+    group = -(-len(along) // MOST_POINTS)
+    along, logs = _averaged(along, group), _averaged(np.log(power[beside] / ring), group)
+    # A smooth envelope, and the resonance's own tails in case its first fit was off.
+    smooth = np.linalg.qr(np.column_stack([np.polynomial.legendre.legvander(along, 4), along**-2.0]))[0]
+    rest = logs - smooth @ (smooth.T @ logs)
+
+    def fitted(rate: float) -> tuple[float, np.ndarray]:
+        waves = np.column_stack([np.cos(rate * along), np.sin(rate * along)])
+        waves -= smooth @ (smooth.T @ waves)
+        sizes = np.linalg.lstsq(waves, rest)[0]
+        return np.sum((rest - waves @ sizes) ** 2), sizes
+
+    # Faster ripple than this averages out over a linewidth, and slower is part of the envelope.
+    rates = np.arange(2.5 * np.pi, min(4 * np.pi * reach / width, len(along) / 2), 1.0)
+    strongest = rates[np.abs(np.exp(1j * np.outer(rates, along)) @ rest).argmax()]
+    rate = minimize_scalar(lambda rate: fitted(rate)[0], bounds=(strongest - 1, strongest + 1)).x
+    left_over, (cosine, sine) = fitted(rate)
+    if left_over >= max(0.7, 1 - 100 / len(rest)) * np.sum(rest**2) or np.hypot(cosine, sine) > 0.5:
+        return np.ones_like(axis)
+    turn = rate * (axis - resonance.centre) / reach
+    return np.exp(cosine * np.cos(turn) + sine * np.sin(turn))
+
+
+def _averaged(values: np.ndarray, group: int) -> np.ndarray:
+    """The means of so many neighbours at a time, along the last axis."""
+    whole = values.shape[-1] // group * group
+    return values[..., :whole].reshape(*values.shape[:-1], -1, group).mean(axis=-1)
+
+
 def _detector_noise(measured: np.ndarray, fitted: np.ndarray) -> float:
     """The part of the noise from point to point that does not grow with the power, by maximum likelihood."""
     jitter, power = np.diff(measured - fitted, 2) ** 2 / 6, np.convolve(fitted**2, [1 / 6, 4 / 6, 1 / 6], "valid")
@@ -175,7 +223,9 @@ def _detector_noise(measured: np.ndarray, fitted: np.ndarray) -> float:
     shapes = power + knees[:, None] ** 2
     scales = np.mean(jitter / shapes, axis=1) + 1e-30
     best = np.argmin(np.log(scales) + np.log(shapes).mean(axis=1))
-    return float(np.sqrt(scales[best]) * knees[best])
+    # A laser's jitter adds noise on the flanks alone. The detector's is everywhere, so the quietest part bounds it.
+    quietest = min(part.mean() for part in np.array_split(jitter, max(1, min(8, len(jitter) // 20))))
+    return float(np.sqrt(min(scales[best] * knees[best] ** 2, quietest)))
 
 
 def _variances(fit: OptimizeResult, ports: int) -> np.ndarray:

@@ -1,15 +1,16 @@
 """A ring's couplings, loss and group index, from the resonances of a sweep. In NumPy and float64."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 from scipy import stats
+from scipy.ndimage import uniform_filter1d
 
 from optisim.physics.dips import Dips
-from optisim.physics.lineshape import Resonance, amplitudes, fit_resonance
+from optisim.physics.lineshape import Resonance, amplitudes, fit_resonance, ripple_near
 
 MOST_RESONANCES = 16
 FAINTEST = 0.1  # of the brightest resonance's envelope; the noise floor fills fainter dips
@@ -109,17 +110,14 @@ def fit_comb(
     found: dict[int, Resonance] = {}
     for index, order in zip(dips.index[bright], dips.order[bright], strict=True):
         width = min(fsr / 3, np.ptp(axis.take([index - dips.samples, index + dips.samples], mode="clip")))
-        # The first fit finds the linewidth, which sets the window of the second.
-        if first := fit_resonance(axis, powers, axis[index], width, fsr):
-            width = min(fsr / 3, np.exp(first.shape[0]) * fsr / np.pi * (1 + first.split))
-            second = fit_resonance(axis, powers, first.centre, width, fsr)
-            if second and second.axis[0] < second.centre < second.axis[-1]:
-                found[order] = second
+        if resonance := _refined(axis, powers, axis[index], width, fsr):
+            found[order] = resonance
     if not found:
         return None
     # Another mode or a glitch can spoil one resonance.
     misfit = {order: np.std(each.measured[0] - each.fitted[0]) for order, each in found.items()}
-    found = {order: each for order, each in found.items() if misfit[order] <= 4 * np.median(list(misfit.values()))}
+    worst = max(0.01, 4 * np.median(list(misfit.values())))
+    found = {order: each for order, each in found.items() if misfit[order] <= worst}
     order, resonances = np.array(list(found)), list(found.values())
     level, centre, centre_variance, shape, variance = (
         np.array([getattr(each, name) for each in resonances])
@@ -136,9 +134,22 @@ def fit_comb(
     pooled = [_pooled(shape[:, i], variance[:, i], trend)[0] for i in range(3)]
     if len(order) > 4 and level.max() > 2 * level.min():
         dark, *_, floor = _pooled(shape[:, 1], variance[:, 1], [*trend, level.max() / level])
-        pooled[1] = dark if floor.value > 2 * floor.uncertainty else pooled[1]
+        highest_floor = 3 * uniform_filter1d(powers[0], 5).min() / level.max()  # no reading is far below it
+        pooled[1] = dark if 2 * floor.uncertainty < floor.value < highest_floor else pooled[1]
     length = Estimate(1 / spacing.value, spacing.uncertainty / spacing.value**2)
     return Comb(resonances, 1 / position.value, length, *np.transpose(pooled))
+
+
+def _refined(axis: np.ndarray, powers: np.ndarray, centre: float, width: float, fsr: float) -> Resonance | None:
+    """A first fit finds the linewidth. That sets the window of the second, which is made without the ripple."""
+    if not (first := fit_resonance(axis, powers, centre, width, fsr)):
+        return None
+    ripple = ripple_near(axis, powers[0], first, fsr)
+    width = min(fsr / 3, first.width_rad / (2 * np.pi) * fsr)
+    second = fit_resonance(axis, np.vstack([powers[0] / ripple, powers[1:]]), first.centre, width, fsr)
+    if not second or not second.axis[0] < second.centre < second.axis[-1]:
+        return None
+    return replace(second, envelope=second.envelope * np.interp(second.axis, axis, ripple))
 
 
 def _pooled(values: np.ndarray, variance: np.ndarray, terms: list[np.ndarray]) -> list[Estimate]:

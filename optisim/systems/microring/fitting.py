@@ -53,7 +53,7 @@ def fit_ring(
     ports = [sweep.port(through, "--through"), *([] if drop is None else [sweep.port(drop, "--drop")])]
     axis, powers = sweep.powers(*ports)
     if not (dips := find_dips(axis, powers[0])):
-        raise _no_resonance(sweep, ports[0], "has no dips that stand out of its noise")
+        raise _no_resonance(sweep, ports[0], "has no dips that stand out of its noise and are several steps wide")
     comb = fit_comb(axis, powers[:1], dips, fsr := _spacing(sweep, ports[0], axis, dips, length_um, n_group))
     if not comb or comb.finesse < LOWEST_FINESSE:
         raise _no_resonance(sweep, ports[0], "has ripple, but no dips of a resonance's shape")
@@ -112,7 +112,7 @@ def _check_comb(sweep: RingSweep, port: Series, comb: Comb, length_um: float) ->
         fault = f"has dips {1e3 * comb.fsr_um:.4g} nm apart, which at this radius means a group index of {n_group:.3g}"
         raise _no_resonance(sweep, port, fault, "check --radius-um, and that they are a ring's resonances")
     if (points := comb.points_per_linewidth) < 1:
-        raise OptisimError(f"{port} has {points:.1g} points to a linewidth, too few to fit: sweep in finer steps")
+        raise OptisimError(f"{port} has {points:.2g} points to a linewidth, too few to fit: sweep in finer steps")
 
 
 def _no_resonance(sweep: RingSweep, port: Series, fault: str, remedy: str = "") -> OptisimError:
