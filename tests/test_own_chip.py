@@ -168,6 +168,7 @@ def test_a_matrixs_unit_and_rows_come_from_its_labels_or_from_options(tmp_path):
     for text, message in {
         bare: "no stated unit",
         "1,0.1,0.2\n0.1,1,0.3": "2 × 3 numbers",
+        "0.1,1\n1,0.1": "in one order",
         "1,1\n1,1": "singular",
         "1,0.1\n0.1,-1": "heater 2 moves ring 2",
     }.items():

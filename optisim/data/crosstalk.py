@@ -63,6 +63,10 @@ class CrosstalkMatrix(Measurement):
             raise OptisimError(
                 f"{path}: heater {ring} moves ring {ring} by {own.min():g}, but must shift it to the red"
             )
+        for heater in np.flatnonzero(matrix.max(axis=0) > own) + 1:
+            raise OptisimError(
+                f"{path}: heater {heater} moves another ring more than ring {heater}: put rows and columns in one order"
+            )
         if np.linalg.cond(matrix) > WORST_CONDITION:
             raise OptisimError(f"{path}: the matrix is almost singular, so its heaters cannot set the rings one by one")
         _, stored_unit, factor = UNITS[_unit(path, unit, " ".join((*table.names, *table.units, beside)), own)]
@@ -107,7 +111,8 @@ def _without_labels(table: Table) -> tuple[np.ndarray, str, str]:
     corner = table.names[0] if table.names and 0 not in columns and not texts else ""
     beside += corner * ("ring" not in corner.casefold())
     if not np.isfinite(matrix := table.numbers(columns)).all():
-        raise OptisimError(f"{table.path}, line {table.lines[np.argmin(np.isfinite(matrix).all(1))]}: not finite")
+        line = table.lines[np.argmin(np.isfinite(matrix).all(axis=1))]
+        raise OptisimError(f"{table.path}, line {line}: a number is not finite")
     return matrix, above.casefold(), beside.casefold()
 
 

@@ -116,7 +116,7 @@ def chosen(series: Sequence[Series], column: str | int) -> Series:
     for key in (
         lambda each: each.name.casefold(),
         lambda each: str(each.number),
-        lambda each: re.split(r"\s*[(\[]", each.name)[0].casefold(),
+        lambda each: re.split(r"\s*[(\[（]", each.name)[0].casefold(),
         lambda each: each.name.rpartition("/")[2].casefold(),
     ):
         if len(found := [each for each in series if key(each) == wanted]) == 1:
