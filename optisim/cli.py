@@ -67,12 +67,12 @@ def _given_again(args: argparse.Namespace) -> dict[str, Any]:
 def _train(args: argparse.Namespace) -> None:
     config_type, flags = SYSTEMS[args.system], settings_given(args)
     with devices.in_step():
+        given = Given(**_given_again(args), hardware=flags.get("hardware") or None).loaded()
         settings = read_toml(args.config) if args.config else {}
         folder = folder_to_resume(RunFolder(args.out or latest_folder(args.system))) if args.resume else None
         if folder and folder.started and not args.preset:
             settings = folder.config() | settings
-        config = config_type.from_file(args.preset or "quick", settings, flags)
-    given = Given(**_given_again(args), hardware=flags.get("hardware") or None)
+        config = config_type.from_file(args.preset or "quick", {**given.usual_settings, **settings}, flags)
     run = train_given(config, given, args.out, resume=args.resume, overwrite=args.overwrite, pictures=args.pictures)
     if devices.leads():
         _print_metrics(run.metrics)

@@ -142,8 +142,14 @@ class Settings:
         return dataclasses.replace(self, **self._as_fields(changes))
 
     def part(self, kind: type[S]) -> S:
-        """The settings that this class inherits from `kind`, on their own."""
-        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
+        """The settings that this class shares with `kind`, on their own."""
+        return kind(**{f.name: getattr(self, f.name) for f in dataclasses.fields(kind) if hasattr(self, f.name)})
+
+    @classmethod
+    def check_value(cls, name: str, value: Any) -> None:
+        """Refuse numbers outside a setting's own limits."""
+        for number in np.ravel(value).tolist():
+            _checked(name, number, float, cls.__dataclass_fields__[name].metadata["limits"])
 
 
 def _checked(name: str, value: Any, kind: Any, limits: Mapping[str, float]) -> Any:

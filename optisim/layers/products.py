@@ -15,31 +15,12 @@ from optisim.layers.jaxprs import CALLS, Site, bind, body_of, equations_in, scan
 
 PRODUCTS = ("dot_general", "conv_general_dilated")
 CLOSED_OVER = ("constant",)
+TWO_SIGNALS = "both factors are signals"
 # Equations that only move, copy or label numbers, and so are no digital operation.
-MOVES = frozenset(
-    [
-        "broadcast_in_dim",
-        "concatenate",
-        "convert_element_type",
-        "copy",
-        "dynamic_slice",
-        "dynamic_update_slice",
-        "expand_dims",
-        "gather",
-        "iota",
-        "name",
-        "pad",
-        "reshape",
-        "rev",
-        "slice",
-        "split",
-        "squeeze",
-        "stack",
-        "stop_gradient",
-        "transpose",
-        "unstack",
-    ]
-)
+MOVES = {
+    *("broadcast_in_dim", "concatenate", "convert_element_type", "copy", "dynamic_slice", "dynamic_update_slice"),
+    *("gather", "name", "pad", "reshape", "rev", "slice", "split", "squeeze", "stack", "stop_gradient", "transpose"),
+}
 
 
 @jax.tree_util.register_dataclass
@@ -194,7 +175,7 @@ def _as_product(equation: Any, operands: list[Known | None], scope: str, repeats
         return None
     weights, params = operands[side], equation.params
     if not weights:
-        why = "both factors are signals"
+        why = TWO_SIGNALS
     elif not weights.sources:
         why = "its matrix is made by the program, and is no weight"
     elif not all(jax.numpy.issubdtype(variable.aval.dtype, jax.numpy.floating) for variable in equation.invars):

@@ -1,257 +1,180 @@
-"""A chip of identical weight banks: their heaters and faults, and programming them."""
+"""A whole chip of weight banks: with its converters, noise and drift, and one random draw of it."""
 
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from optisim.data.crosstalk import CrosstalkMatrix
 from optisim.errors import OptisimError
-from optisim.layers.convolution import convolve
-from optisim.layers.ring_design import RingDesign
+from optisim.layers.chip_parts import PoweredBanks
+from optisim.layers.optics import Imperfection
+from optisim.layers.weight_banks import Programmed
 from optisim.physics import microring
-from optisim.physics.numerics import matmul, require_shape, rounded, straight_through
-from optisim.settings import Need, setting
+from optisim.physics.numerics import is_on
+from optisim.settings import Need, imperfection, setting
 
-# A calibrated weight that is further than this from its target counts as not reached.
-REACHED = 5e-4
-BANKS_AT_ONCE = 256
-# A chip's TOML file may hold a table of this name, which is for `optisim spectrum` alone.
-SPECTRUM_TABLE = "spectrum"
-
-
-class Programmed(NamedTuple):
-    """The result of `RingChip.program`: heater powers in milliwatts, and the weights that they give."""
-
-    heater_mw: Float[Array, "banks rings"]
-    weights: Float[Array, "banks rings"]  # what the banks then give, with what calibration does not see
-    miss: Float[Array, "banks rings"]  # how far calibration itself ended from each target
-
-    @property
-    def unreached(self) -> Array:
-        """The number of weights that calibration missed by more than `REACHED`."""
-        return jnp.sum(~(jnp.abs(self.miss) <= REACHED))
+# The settings that change a calibrated ring's weight, and those that act on the signals. A draw can trace them all.
+WEIGHT_ERRORS = ("drift_k", "temperature_k", "unseen_scatter_um", "crosstalk_error", "coupling_error")
+SIGNAL_ERRORS = ("input_bits", "output_bits", "symbol_photons", "laser_noise")
+TRACEABLE = (*WEIGHT_ERRORS, *SIGNAL_ERRORS, "coupling", "locking", "tuning_bits", "adc_range", "thermal_noise_e")
+# With more bits, the heaters' steps are left out of the fast model.
+FINE_TUNING_BITS = 13
+# Each layer's number, which seeds its fabrication scatter, and how many banks it has.
+Layers = Sequence[tuple[Any, int]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class RingChip(RingDesign):
-    """A chip of identical microring weight banks: their design, heaters and imperfections, as frozen settings.
+class RingChip(PoweredBanks):
+    """A chip of identical microring weight banks: its design, heaters, converters, errors and costs.
 
     Ring j of each bank weights wavelength channel j, and a heater tunes it. Each field is described where it is
-    declared, and by `optisim train microring --help`. The thermal defaults are illustrative, not measured.
+    declared, and by `optisim train microring --help`. By default there is no noise or drift, and converters are exact.
     """
 
-    subjects = {"heater_mw_per_pi": "the heaters and their calibration"}
+    subjects = {"heater_ohm": "export", "temperature_k": "drift and locking", "input_bits": "converters and noise"}
 
-    heater_mw_per_pi: float = setting(20.0, "heater power for a round-trip phase of π", above=0)
-    heater_bias_mw: float = setting(
-        10.0, "heater power that brings a ring onto its channel; the limit is twice this", above=0
+    heater_ohm: float = setting(1000.0, "resistance of a heater, for its current and voltage (illustrative)", above=0)
+
+    temperature_k: float = imperfection(0.0, "standard deviation of the chip's temperature", at_least=0)
+    unseen_scatter_um: float = imperfection(
+        0.0, "standard deviation of resonance errors that calibration misses", at_least=0
     )
-    heater_crosstalk: float = setting(
-        0.03, "share of a heater's effect on its neighbour; it falls geometrically", at_least=0, below=1
+    coupling_error: float = imperfection(0.0, "relative change of all couplings since calibration", above=-1, below=1)
+    locking: float = imperfection(
+        0.0, "share of each resonance's drift that a feedback loop on its heater takes out", at_least=0, at_most=1
     )
-    crosstalk_matrix: CrosstalkMatrix = setting(
-        CrosstalkMatrix(), "in its place, a table of each heater's (column) measured effect on each ring (row)"
+    locking_mw: float = setting(0.5, "power of one ring's feedback loop (illustrative)", at_least=0)
+
+    input_bits: int = imperfection(0, "of the modulators' converters; 0 is exact", at_least=0, at_most=24)
+    output_bits: int = imperfection(0, "of the neurons' converters, with the sign; 0 is exact", at_least=0, at_most=24)
+    adc_range: float = imperfection(2.0, "their full scale, over the norm of the weights that they sum", above=0)
+    symbol_photons: float = imperfection(
+        0.0, "photons that a bank detects from a fully lit channel in one symbol; 0 is noiseless", at_least=0
     )
-    crosstalk_error: float = setting(
-        0.0, "relative standard deviation of each crosstalk term from what calibration takes it for", at_least=0
+    thermal_noise_e: float = imperfection(
+        400.0, "noise of a bank's amplifier in one symbol, in electrons (illustrative)", at_least=0
     )
-    tuning_bits: int = setting(16, "resolution of the heater drivers", at_least=1, at_most=24)
-    scatter_um: float = setting(
-        2e-4, "standard deviation of the resonances as made; calibration corrects it", at_least=0
-    )
-    drift_k: float = setting(0.0, "change of temperature since calibration")
-    drift_um_per_k: float = setting(8e-5, "red shift of the resonances with temperature")
-    chip_seed: int = setting(0, "random seed of the fabrication scatter and the crosstalk error", at_least=0)
-    programming: Literal["joint", "ring-by-ring"] = setting(
-        "joint", "calibrate each bank as a whole, or each ring as if alone"
-    )
-    weight_range: float = setting(0.8, "ring weight to which a bank's largest weight is scaled", above=0, at_most=1)
-    weight_bits: float = setting(
-        10.96, "precision of the weights: steps of 2/2^bits on [−1, 1]", at_least=1, at_most=24
-    )
-    scale_weights: bool = setting(True, "scale each bank to the full range before rounding its weights")
+    laser_noise: float = imperfection(0.0, "relative standard deviation of a laser's power in one symbol", at_least=0)
 
     @classmethod
-    def _as_fields(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        own = {name: v for name, v in values.items() if not (name == SPECTRUM_TABLE and isinstance(v, Mapping))}
-        return super()._as_fields(own)
+    def after_training(cls) -> list[str]:
+        of_banks = "tuning_bits", "weight_bits", "drift_k", "scatter_um", "crosstalk_error", "chip_seed"
+        return [*super().after_training(), *of_banks]
 
     def check(self) -> None:
         super().check()
-        if (measured := self.crosstalk_matrix) and len(measured.values) != self.rings**2:
-            count = math.isqrt(len(measured.values))
-            raise OptisimError(f"{measured.file} is the crosstalk of {count} rings, not {self.rings}: set rings")
-        if measured.unit == "K/mW" and self.drift_um_per_k <= 0:
-            raise OptisimError(f"{measured.file} is in K/mW, so drift_um_per_k must be positive")
+        if self.output_bits == 1:
+            raise OptisimError("output_bits must be 2 or more, since one is the sign, or 0 for exact converters")
 
     def needs(self) -> Iterator[Need]:
         yield from super().needs()
-        measured = self.crosstalk_matrix
-        yield "heater_crosstalk", not measured, "crosstalk_matrix is left out"
-        yield "heater_mw_per_pi", measured.unit == "share", "crosstalk_matrix is in shares"
-        yield "crosstalk_error", self.has_crosstalk, "heaters warm other rings"
-        yield "chip_seed", self.scatter_um or self.crosstalk_error, "there is scatter_um or crosstalk_error"
+        yield "adc_range", self.output_bits, "there are output_bits"
+        yield "locking_mw", self.locking, "there is locking"
+        yield "thermal_noise_e", self.symbol_photons or not self.laser_mw, "the link budget counts photons"
 
-    @property
-    def heating(self) -> Float[np.ndarray, "heaters rings"]:
-        """The thermal crosstalk matrix: radians of round-trip phase on each ring, per milliwatt in each heater."""
-        if not (measured := self.crosstalk_matrix):
-            distance = np.abs(np.subtract.outer(np.arange(self.rings), np.arange(self.rings)))
-            return np.pi / self.heater_mw_per_pi * self.heater_crosstalk**distance
-        shifts = {"nm/mW": self.shift_rad(1e-3), "K/mW": self.shift_rad(self.drift_um_per_k)}
-        return {"share": np.pi / self.heater_mw_per_pi, "rad/mW": 1.0, **shifts}[measured.unit] * measured.matrix.T
+    def weight_sweeps(self) -> dict[str, Imperfection]:
+        """The sizes at which `tolerance` tries the errors of the weights."""
+        crosstalk = {"crosstalk_error": Imperfection((0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0))}
+        return {
+            "temperature_k": Imperfection((0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)),
+            "unseen_scatter_um": Imperfection((1e-6, 2e-6, 5e-6, 1e-5, 2e-5, 5e-5, 1e-4)),
+            **(crosstalk if self.has_crosstalk else {}),
+            "tuning_bits": Imperfection((12, 10, 9, 8, 7, 6, 5), off=24, random=bool(self.scatter_um)),
+        }
 
-    @property
-    def has_crosstalk(self) -> bool:
-        return int(np.count_nonzero(self.heating)) > self.rings
+    @staticmethod
+    def signal_sweeps() -> dict[str, Imperfection]:
+        """The same for the converters and the noise."""
+        return {
+            "input_bits": Imperfection((8, 6, 4, 3, 2), random=False),
+            "output_bits": Imperfection((8, 6, 5, 4, 3), random=False),
+            "symbol_photons": Imperfection((1e5, 1e4, 3e3, 1e3, 300)),
+            "laser_noise": Imperfection((0.01, 0.03, 0.1, 0.3)),
+        }
 
-    def heating_error(self, size: Any, chip_number: Any = 0) -> Float[Array, "heaters rings"]:
-        """How far the chip's crosstalk is from `heating`, for a `crosstalk_error` of this size. All banks share it."""
-        key = jax.random.fold_in(jax.random.key(self.chip_seed), 2**31)  # no layer has this number
-        draw = jax.random.normal(jax.random.fold_in(key, chip_number), self.heating.shape)
-        return size * draw * (self.heating * (1 - np.eye(self.rings)))
 
-    def scatter_rad(self, banks: int, layer: int = 0) -> Float[Array, "banks rings"]:
-        """Each ring's fabrication error, in radians of round-trip phase. Each `layer` has its own draw."""
-        key = jax.random.fold_in(jax.random.key(self.chip_seed), layer)
-        return self.shift_rad(self.scatter_um) * jax.random.normal(key, (banks, self.rings))
+class ChipDraw(NamedTuple):
+    """One chip at one temperature. The methods take the banks of several layers, one after another.
 
-    def detuning_rad(self, heater_mw: Array, scatter_rad: Array) -> Array:
-        return matmul(heater_mw - self.heater_bias_mw, self.heating) + scatter_rad
+    Attributes:
+      key: draws the temperature, and the errors that calibration misses.
+      number: draws the fabrication scatter and the crosstalk error. Chip 0 is the one of `chip_seed`.
+      sizes: numbers or traced values in place of the chip's `TRACEABLE` settings.
+    """
 
-    def stepped(self, heater_mw: Array, bits: Any = None) -> Array:
-        return rounded(heater_mw, 2 * self.heater_bias_mw / (2 ** (self.tuning_bits if bits is None else bits) - 1))
+    chip: RingChip
+    key: PRNGKeyArray
+    number: Any = 0
+    sizes: Mapping[str, Any] = {}
 
-    def weights_at(
-        self,
-        heater_mw: Array,
-        scatter_rad: Array,
-        *,
-        balanced: bool = True,
-        bits: Any = None,
-        heating_error: Array | None = None,
-    ) -> Array:
-        """What banks give for these heater powers, differentiably, with all that calibration does not see.
+    def size(self, name: str) -> Any:
+        return self.sizes.get(name, getattr(self.chip, name))
 
-        That is the drivers' steps, the crosstalk's error and the drift. `bits` and `heating_error` replace the chip's.
-        """
-        heater_mw = self.stepped(heater_mw, bits)
-        detuning = self.detuning_rad(heater_mw, scatter_rad)
-        if heating_error is None and self.crosstalk_error:
-            heating_error = self.heating_error(self.crosstalk_error)
-        if heating_error is not None:
-            detuning += matmul(heater_mw - self.heater_bias_mw, heating_error)
-        drift = self.shift_rad(self.drift_k * self.drift_um_per_k)
-        return microring.bank_weights(self.bank(), detuning + drift, balanced=balanced)
+    def has(self, *names: str) -> bool:
+        """Whether any of these errors must be computed."""
+        return any(is_on(self.size(name)) for name in names)
 
-    @partial(jax.jit, static_argnames=("self", "balanced"))
-    def program(self, target: Float[Array, "banks rings"], scatter_rad: Array, *, balanced: bool = True) -> Programmed:
-        """Calibrate banks: find the heater powers that give the target weights.
+    def scatter_rad(self, layers: Layers) -> Float[Array, "banks rings"]:
+        return jnp.concatenate([self.chip.scatter_rad(banks, layer ^ self.number) for layer, banks in layers])
 
-        Args:
-          target: the weights, as drop minus through power, or as drop power alone if not `balanced`.
-          scatter_rad: each ring's fabrication error in radians, of shape (banks, rings), from `scatter_rad`.
+    def _couplings(self, *, as_calibrated: bool) -> list[Array]:
+        own = [self.sizes.get("coupling", each) * jnp.ones(self.chip.rings) for each in self.chip.couplings]
+        return own if as_calibrated else [each * (1 + self.size("coupling_error")) for each in own]
 
-        Returns:
-          `heater_mw` in milliwatts, and the `weights` that result. Targets out of reach raise no error, and show in
-          `miss` and `unreached`.
-        """
-        require_shape("target", target, len(target), self.rings)
-        bank, ring = self.bank(), (*self.couplings, self.alpha)
-        target = jax.lax.stop_gradient(jnp.asarray(target, float))
-        alone = microring.detuning_for(target, *ring, balanced=balanced)
-        halfway = np.pi * self.linewidths_apart / self.finesse
-        alone = jnp.where(jnp.isnan(alone), jnp.where(target > 0.5, 0, halfway), jnp.minimum(alone, halfway))
+    def _bank(self, *, as_calibrated: bool) -> microring.Bank:
+        coupling_in, coupling_drop = self._couplings(as_calibrated=as_calibrated)
+        return replace(self.chip.bank(), coupling_in=coupling_in, coupling_drop=coupling_drop)
 
-        def calibrated(target: Array, guess: Array) -> Array:
-            return microring.solve_tuning(bank, target, guess, balanced=balanced)
+    def _drift_rad(self, layers: Layers) -> Array:
+        """How far each resonance has moved since calibration, before any locking."""
+        kelvin = self.size("drift_k") + self.size("temperature_k") * jax.random.normal(self.key)
+        moved_um = kelvin * self.chip.drift_um_per_k
+        if self.has("unseen_scatter_um"):
+            unseen = (
+                jax.random.normal(jax.random.fold_in(self.key, n), (banks, self.chip.rings)) for n, banks in layers
+            )
+            moved_um += self.size("unseen_scatter_um") * jnp.concatenate(list(unseen))
+        return self.chip.shift_rad(moved_um)
 
-        def error(detuning: Array) -> Array:
-            return microring.bank_weights(bank, detuning, balanced=balanced) - target
+    def _heating_error(self) -> Array | None:
+        return (
+            self.chip.heating_error(self.size("crosstalk_error"), self.number) if self.has("crosstalk_error") else None
+        )
 
-        def from_guess(guess: Array) -> Array:
-            return jax.lax.map(lambda pair: calibrated(*pair), (target, guess), batch_size=BANKS_AT_ONCE)
+    def solve(self, target: Float[Array, "banks rings"], flanks: Any) -> Float[Array, "banks rings"]:
+        """The detunings that calibration finds. They are alike on every chip, whose heaters then undo its scatter."""
+        bank = self._bank(as_calibrated=True)
+        detuning = self.chip.solve(target, flanks, jax.lax.stop_gradient(bank))
+        return microring.with_implicit_gradient(bank, detuning) if "coupling" in self.sizes else detuning
 
-        def retried(side: Array, detuning: Array) -> Array:
-            stalled = jnp.abs(error(detuning)).max(axis=1, keepdims=True) > REACHED
-            other = from_guess(jnp.where(stalled, side * alone, detuning))
-            better = jnp.abs(error(other)).max(axis=1) < jnp.abs(error(detuning)).max(axis=1)
-            return jnp.where(better[:, None], other, detuning)
+    def program(self, target: Array, layers: Layers, detuning_rad: Array) -> Programmed:
+        """The heater powers for solved detunings, and the weights that they give with this draw's errors."""
+        scatter_rad = self.scatter_rad(layers)
+        heater_mw = self.chip.heaters_for(detuning_rad - scatter_rad)
+        reached = microring.bank_weights(self._bank(as_calibrated=True), self.chip.detuning_rad(heater_mw, scatter_rad))
+        return Programmed(heater_mw, self.weights(heater_mw, layers), reached - target)
 
-        detuning = -alone
-        if self.programming == "joint":
-            # A ring gives a weight on either side of its channel. Banks that stall try other sides.
-            alternate = (-1.0) ** np.arange(self.rings)
-            sides = jnp.asarray(np.stack([-np.ones(self.rings), np.ones(self.rings), alternate, -alternate]))
-            detuning = jax.lax.fori_loop(0, len(sides), lambda i, so_far: retried(sides[i], so_far), detuning)
-        heater_mw = self.heater_bias_mw + matmul(detuning - scatter_rad, np.linalg.inv(self.heating))
-        heater_mw = jnp.clip(heater_mw, 0, 2 * self.heater_bias_mw)
-        weights = self.weights_at(heater_mw, scatter_rad, balanced=balanced)
-        return Programmed(heater_mw, weights, error(self.detuning_rad(heater_mw, scatter_rad)))
+    def weights(self, heater_mw: Float[Array, "banks rings"], layers: Layers) -> Float[Array, "banks rings"]:
+        """What calibrated heaters give in the full model, in which a bank's rings interfere."""
+        chip, drift_rad = self.chip, self._drift_rad(layers)
+        if self.has("locking"):
+            wanted_rad = chip.detuning_rad(heater_mw, -self.size("locking") * drift_rad)
+            heater_mw = chip.heaters_for(wanted_rad)
+        detuning = chip.driven_rad(heater_mw, self.size("tuning_bits"), self._heating_error())
+        return microring.bank_weights(self._bank(as_calibrated=False), detuning + self.scatter_rad(layers) + drift_rad)
 
-    @property
-    def window_mw(self) -> float:
-        """The heater power that black-box controls span: one channel spacing, centred on the bias."""
-        in_shares = self.crosstalk_matrix.unit == "share"
-        mw_per_pi = self.heater_mw_per_pi if in_shares else float(np.pi / np.diag(self.heating).mean())
-        return self.linewidths_apart / self.finesse * 2 * mw_per_pi
-
-    def heater_mw_for(self, controls: Array) -> Array:
-        return self.heater_bias_mw + (controls - 0.5) * self.window_mw
-
-    def controls_for(self, heater_mw: Array) -> Array:
-        return jnp.clip(0.5 + (heater_mw - self.heater_bias_mw) / self.window_mw, 0, 1)
-
-    def frames(self, images: Array, weights: Float[Array, "banks rings"], kernel_shape: tuple[int, ...]) -> Array:
-        """The frames of ring hardware, for grey images or vectors: 0.5 + weighted sum / (2 · taps), in [0, 1]."""
-        kernel = self.from_banks(weights, kernel_shape) / (2 * math.prod(kernel_shape[:-1]))
-        if len(kernel_shape) == 2:
-            return 0.5 + matmul(images, kernel)
-        return 0.5 + convolve(images[..., None], kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-
-    def banks_for(self, inputs: int) -> int:
-        """The number of banks for a neuron with so many inputs. The outputs of its banks are added."""
-        return -(-inputs // self.rings)
-
-    def to_banks(self, kernel: Float[Array, "*inputs outputs"], fill: float = 0.0) -> Float[Array, "banks rings"]:
-        by_neuron = kernel.reshape(-1, kernel.shape[-1]).T
-        padding = -by_neuron.shape[1] % self.rings
-        return jnp.pad(by_neuron, ((0, 0), (0, padding)), constant_values=fill).reshape(-1, self.rings)
-
-    def from_banks(self, banks: Float[Array, "banks rings"], shape: tuple[int, ...]) -> Float[Array, "*inputs outputs"]:
-        return banks.reshape(shape[-1], -1)[:, : math.prod(shape[:-1])].T.reshape(shape)
-
-    def targets(self, kernel: Array) -> tuple[Float[Array, "banks rings"], Float[Array, "banks 1"]]:
-        """The ring weights for a signed kernel, and the gain of each bank's amplifier."""
-        banks, step = self.to_banks(kernel), 2 / 2**self.weight_bits
-        if not self.scale_weights:
-            banks = rounded(banks, step)
-        largest = jax.lax.stop_gradient(jnp.maximum(jnp.abs(banks).max(axis=1, keepdims=True), 1e-20))
-        share = banks / largest
-        if self.scale_weights:
-            share = straight_through(share, jnp.clip(rounded(share, step), -1, 1))
-        return self.weight_range * share, largest / self.weight_range
-
-    def calibrate(self, kernel: Array, layer: int = 0) -> Programmed:
-        """Program the banks of a signed kernel. Each `layer` has its own fabrication scatter."""
-        target = jax.lax.stop_gradient(self.targets(kernel)[0])
-        # Calibration compiles once for each chip, and does not depend on how the targets were rounded.
-        rings = self.replace(weight_bits=RingChip.weight_bits, scale_weights=True)
-        return rings.program(target, self.scatter_rad(len(target), layer))
-
-    def as_realised(self, kernel: Array, weights: Float[Array, "banks rings"]) -> Array:
-        """The kernel that banks with these ring weights apply, by a straight-through estimator."""
-        target, gain = self.targets(kernel)
-        return self.from_banks(gain * straight_through(target, weights), kernel.shape)
-
-    def realise(self, kernel: Array, layer: int = 0) -> tuple[Array, Programmed]:
-        """The kernel that the calibrated chip applies, and the banks' programming."""
-        programmed = self.calibrate(kernel, layer)
-        return self.as_realised(kernel, programmed.weights), programmed
+    def fast_weights(self, target: Float[Array, "banks rings"], layers: Layers) -> Float[Array, "banks rings"]:
+        """The same for training: calibration is taken as exact, and each ring answers the errors as if alone."""
+        chip, bits = self.chip, self.size("tuning_bits")
+        is_stepped = isinstance(bits, jax.Array) or bits < FINE_TUNING_BITS
+        if not (self.has(*WEIGHT_ERRORS) or is_stepped):
+            return target
+        designed, actual = ((*self._couplings(as_calibrated=own), chip.alpha) for own in (True, False))
+        detuning = chip.flanks(len(target)) * microring.lorentzian_detuning(target, *designed)
+        if is_stepped or self.has("crosstalk_error"):
+            detuning = chip.driven_rad(chip.heaters_for(detuning), bits, self._heating_error())
+        moved_rad = (1 - self.size("locking")) * self._drift_rad(layers)
+        return microring.ring_weight(detuning + moved_rad, *actual, lorentzian=True)

@@ -18,7 +18,7 @@ from optisim.data.sources import SAMPLE, absolute_source
 from optisim.errors import OptisimError, unknown
 from optisim.hardware.protocol import SIMULATED
 from optisim.layers.faults import Faults
-from optisim.learning.loop import Training
+from optisim.learning.loop import MAX_EPOCHS, Training
 from optisim.settings import Need, setting
 from optisim.tasks import Classify, Task
 
@@ -179,6 +179,7 @@ class ModelConfig(Faults, HardwareConfig):
     presets: ClassVar[dict[str, dict[str, Any]]] = {"quick": {}}
     subjects = {"batch_size": "training"}
 
+    epochs: int = setting(10, "passes over the training data; 0 only tests the model", at_least=0, at_most=MAX_EPOCHS)
     batch_size: int = setting(100, "examples in a step", at_least=1)
     learning_rate: float = setting(0.01, "the optimiser's starting rate", above=0)
     colour: bool = setting(False, "keep the colours of images from files")
@@ -215,6 +216,11 @@ class ModelConfig(Faults, HardwareConfig):
 
     def needs(self) -> Iterator[Need]:
         yield from super().needs()
+        yield (
+            "hardware learning_rate batch_size schedule shift_pixels keep_light brightness_weight",
+            self.epochs,
+            "there are epochs",
+        )
         yield "shift_pixels", not self.hardware, "the simulator is used alone"
 
     def overrides(self) -> dict[str, Any]:

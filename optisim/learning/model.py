@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict, path_aware_map
 from jaxtyping import PyTree
 from matplotlib.figure import Figure
 
-from optisim.data import Dataset, Split
+from optisim.data import Dataset, DataSpec, Split
 from optisim.errors import OptisimError
 from optisim.layers.optics import PlainMethods, Writer
 from optisim.learning.checkpoint import Checkpoints
@@ -27,7 +27,6 @@ class Inventory(NamedTuple):
     optical: int  # the trained numbers that are set in the optics
     digital: int  # and those that electronics apply
     components: Mapping[str, int]  # the things to build, by kind
-    power: Mapping[str, Any] | None = None  # `total_power_mw` and `energy_pj`, if they are modelled
 
 
 class Model(PlainMethods):
@@ -49,7 +48,16 @@ class Model(PlainMethods):
     # Test figures that only training can measure, and that so say nothing about other data.
     measured_once: ClassVar[tuple[str, ...]] = ()
 
+    # Whether it takes the data's arrays in the shapes that they have, before it is tried on them as images.
+    takes_arrays: ClassVar[bool] = False
+    # The settings that `fit` has for it in place of the usual defaults.
+    usual_settings: ClassVar[Mapping[str, Any]] = {}
+
     # Training.
+
+    def for_data(self, spec: DataSpec) -> "Model":
+        """The model for data of this kind, if that changes it."""
+        return self
 
     def start(self, trainer: Trainer) -> PyTree:
         """The parameters before training."""
@@ -68,10 +76,13 @@ class Model(PlainMethods):
 
     def first_problem(self, trainer: Trainer) -> Problem | None:
         """What `stages` solves first in the simulator. A sweep can solve it for several points at once."""
-        return trainer.problem(self.start(trainer)) if type(self).stages is Model.stages else None
+        is_one_stage = type(self).stages is Model.stages and trainer.network.config.epochs
+        return trainer.problem(self.start(trainer)) if is_one_stage else None
 
     def stages(self, trainer: Trainer) -> Trained:
         """All of training. After a stop it runs again from the top, and finished stages return at once."""
+        if not trainer.network.config.epochs:
+            return Trained(self.start(trainer))
         if not trainer.cameras:
             return Trained(
                 (self.first_problem(trainer) or trainer.problem(self.start(trainer))).solve(trainer.checkpoints)

@@ -233,7 +233,7 @@ class Network:
         if stand_ins:
             arrays = trace(params, self.tables, inputs)
         else:
-            arrays = self.program("calls", trace)(self._with_responses(params, draft=False), self.tables, inputs)
+            arrays = self.program("calls", trace)(self.prepared(params), self.tables, inputs)
         return [Call(label, *call) for label, call in zip(self.order, arrays, strict=True)]
 
     @property

@@ -37,5 +37,6 @@ def metric_rows(metrics: Mapping[str, Any]) -> list[tuple[str, str]]:
         if name == "test_class_accuracy" and value:
             rows += [(f"test accuracy on {one_line(label)}", f"{share:.2%}") for label, share in value.items()]
         elif name not in ("format_version", "main_metric") and not isinstance(value, list | dict | None):
-            rows.append((name.replace("_", " "), shown(name, value)))
+            about = " (rings, detectors and amplifiers in the paper's terms)" * (name == "power_mw")
+            rows.append((name.replace("_", " ") + about, shown(name, value)))
     return rows

@@ -144,6 +144,12 @@ def detuning_for(
     return jnp.where(reachable, 2 * jnp.arcsin(jnp.sqrt(sine_squared)), jnp.nan)
 
 
+def lorentzian_detuning(weight: ArrayLike, coupling_in: ArrayLike, coupling_drop: ArrayLike, alpha: ArrayLike) -> Array:
+    """|φ| for a weight in `ring_weight`'s Lorentzian form, with a finite gradient. Past its range, it is the end's."""
+    weight, (x, a, b, c) = jnp.maximum(weight, -0.999), _shape(coupling_in, coupling_drop, alpha)
+    return jnp.sqrt(jnp.maximum((a - b - weight * c) / (x * (1 + weight)), 1e-6 * c))
+
+
 def free_spectral_range_um(wavelength_um: Number, radius_um: Number, n_group: float) -> Number:
     """The free spectral range (FSR), which is the spacing of a ring's resonances: λ² / (2πR · n_g)."""
     return wavelength_um**2 / (n_group * 2 * np.pi * radius_um)
@@ -317,3 +323,13 @@ def solve_tuning(
 
     start: tuple[Array, ...] = guess_rad, miss(guess_rad), jnp.asarray(0.01, guess_rad.dtype), jnp.asarray(0)
     return jax.lax.while_loop(unsolved, improve, start)[0]
+
+
+def with_implicit_gradient(bank: Bank, tuning_rad: Float[Array, "banks rings"]) -> Float[Array, "banks rings"]:
+    """Solved tunings, with the gradient in the bank's own values that keeps their weights as they are."""
+
+    def following(tuning: Array) -> Array:
+        weights, jacobian = bank_weights(bank, tuning), jax.jacfwd(bank_weights, 1)(jax.lax.stop_gradient(bank), tuning)
+        return tuning - jnp.linalg.solve(jacobian, weights - jax.lax.stop_gradient(weights))
+
+    return jax.vmap(following)(jax.lax.stop_gradient(tuning_rad))

@@ -16,9 +16,12 @@ from optisim.data import Dataset, DataSpec, load_dataset
 from optisim.data.sources import IN_MEMORY, Source, reload_dataset
 from optisim.errors import OptisimError, ShapeError, unknown
 from optisim.hardware.protocol import SIMULATED
+from optisim.layers.on_banks import OnBanks
 from optisim.layers.optics import Optics
 from optisim.learning.config import Config, ModelConfig
+from optisim.learning.converted import ConvertedModel
 from optisim.learning.drivers import Drivers, connected, hardware_name, load_factory, needs_import
+from optisim.learning.model import Model
 from optisim.learning.network import Network
 from optisim.tasks import TASKS, Classify, Regress, Task
 
@@ -28,7 +31,7 @@ PROBE_VALUES = 32
 class Given(NamedTuple):
     """What a run folder cannot hold, since opening one never runs code. Each may be a "module:factory"."""
 
-    model: nn.Module | str | None = None
+    model: nn.Module | OnBanks | str | None = None
     task: Task | str | None = None
     hardware: Drivers | None = None
     arrays: Source = None
@@ -37,6 +40,7 @@ class Given(NamedTuple):
         """With the model and the task as objects."""
         model, task = self.model, self.task
         model = load_factory(model, "model") if isinstance(model, str) else model
+        model = ConvertedModel(model) if isinstance(model, OnBanks) else model
         if isinstance(task, str):
             if ":" not in task and task not in TASKS:
                 raise unknown("task", task, TASKS)
@@ -47,6 +51,11 @@ class Given(NamedTuple):
                 wanted = "Flax module" if kind is nn.Module else "Task"
                 raise OptisimError(f"the {name} must be a {wanted}, not {value!r}{call}")
         return self._replace(model=model, task=task)
+
+    @property
+    def usual_settings(self) -> Mapping[str, Any]:
+        """Those that a loaded model has in place of the defaults."""
+        return self.model.usual_settings if isinstance(self.model, Model) else {}
 
 
 NOTHING = Given()
@@ -96,7 +105,8 @@ def network_for(config: Config, given: Given, task: Task, spec: DataSpec, params
     for name in changes.keys() - known:
         raise unknown(f"field of {type(model).__name__}", name, known)
     changes = {name: tuple(value) if isinstance(value, list) else value for name, value in changes.items()}
-    return Network(model.clone(**changes), task, spec, config)
+    model = model.clone(**changes)
+    return Network(model.for_data(spec) if isinstance(model, Model) else model, task, spec, config)
 
 
 def as_stored(network: Network, format_version: int) -> Network:
@@ -147,7 +157,9 @@ def build(
         return network_for(config, given, task, data.spec), data
     is_open, first = data is None and not config.image_side and not isinstance(given.arrays, Dataset), None
     try:
-        first = data or read_data(config, given, task, as_given=None if is_open else False)
+        first = data or read_data(
+            config, given, task, as_given=is_open and (getattr(given.model, "takes_arrays", False) or None)
+        )
         return _checked(network_for(config, given, task, first.spec), first), first
     except ShapeError as failure:
         if not is_open:

@@ -16,6 +16,7 @@ from optisim.data import Dataset, Split
 from optisim.data.dataset import Provenance
 from optisim.data.sources import IN_MEMORY, Source, load_inputs, load_test_split
 from optisim.errors import OptisimError, ShapeError, reading, unknown
+from optisim.layers.on_banks import OnBanks
 from optisim.learning.config import Config
 from optisim.learning.drivers import Drivers
 from optisim.learning.light import BUDGET, WHOLE_PIXELS
@@ -225,7 +226,7 @@ def stored_config(folder: RunFolder) -> Config:
 def load_run(
     path: str | Path,
     *,
-    model: nn.Module | str | None = None,
+    model: nn.Module | OnBanks | str | None = None,
     task: Task | str | None = None,
     hardware: Drivers | None = None,
 ) -> Run:

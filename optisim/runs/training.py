@@ -15,6 +15,7 @@ from optisim.console import say
 from optisim.data import Dataset
 from optisim.data.sources import IN_MEMORY, Source, source_name
 from optisim.errors import OptisimError
+from optisim.layers.on_banks import OnBanks
 from optisim.learning.checkpoint import Checkpoints
 from optisim.learning.config import Config, ModelConfig
 from optisim.learning.drivers import Drivers, needs_import
@@ -34,7 +35,7 @@ PACKAGES = ("optisim-jax", "jax", "jaxlib", "flax", "optax", "numpy")
 
 
 def fit(
-    model: nn.Module | str,
+    model: nn.Module | OnBanks | str,
     data: Source,
     *,
     task: Task | str | None = None,
@@ -49,7 +50,8 @@ def fit(
 
     Args:
       model: takes a batch of inputs, and gives what the task expects. If its `__call__` has an argument `train`,
-        `training` or `deterministic`, that says whether it is training.
+        `training` or `deterministic`, that says whether it is training. A model that was converted to ring banks is
+        fine-tuned from its variables.
       data: a name or a path; or in memory (inputs, targets), two such pairs for training and testing, or a dict of
         arrays. Images reach the model as (batch, height, width, channels), and vectors as they are.
       task: `tasks.Classify()` by default.
@@ -75,8 +77,9 @@ def fit(
     """
     settings["data"] = source_name(data)
     folder = folder_to_resume(RunFolder(Path(out or latest_folder(ModelConfig.system))))
-    config = ModelConfig.from_file("quick", folder.config() if resume and folder.started else {}, settings)
-    given = Given(model, task, hardware, data if settings["data"] == IN_MEMORY else None)
+    given = Given(model, task, hardware, data if settings["data"] == IN_MEMORY else None).loaded()
+    stored = folder.config() if resume and folder.started else given.usual_settings
+    config = ModelConfig.from_file("quick", stored, settings)
     return train_given(config, given, out, resume=resume, overwrite=overwrite, pictures=pictures)
 
 
@@ -155,9 +158,10 @@ class Attempt:
                 kind = "accuracy" if "accuracy" in main else "metric"
                 drawn[f"{kind}_against_captures"] = figures.against_captures({"": histories}, main)
             plotted = "accuracy" if "test_accuracy" in tested else main
-            drawn["training_curve"] = figures.training_curve(histories, plotted)
+            if any(histories.values()):
+                drawn["training_curve"] = figures.training_curve(histories, plotted)
 
-        last_epoch = [epoch for history in histories.values() for epoch in history][-1]
+        last_epoch = [{}, *(epoch for history in histories.values() for epoch in history)][-1]
         metrics = {
             "system": network.config.system,
             "main_metric": main,

@@ -24,8 +24,8 @@ from optisim.studies.tolerances import Tolerances, run_hash, tolerance
 DRAWS, IMAGES = 8, 500
 ENERGY_NOTE = (
     "Light is what the source must emit for one inference: at the run's own photons, or else at the fewest tried that "
-    "cost under one point. Electronics is the power table's total over the time of one inference, and the table's "
-    "defaults are partly illustrative. A dash is not modelled, or not measured."
+    "cost under one point. Electronics is the cost model's energy for one inference, and that model's "
+    "constants are partly illustrative. A dash is not modelled, or not measured."
 )
 
 
@@ -51,7 +51,7 @@ class Entry:
     def comparison(self) -> dict[str, Any]:
         run, measured = self.run, self.tolerances.light_budget if self.tolerances else {}
         throughput: Any = (measured | run.metrics).get("throughput")
-        optical, digital, devices, power = hooks_of(run.network).inventory(run.network, run.params)
+        optical, digital, devices = hooks_of(run.network).inventory(run.network, run.params)
         blank = run.network.blank + 0.5
         exposures = light.throughput(run.network, run.params, blank) if throughput and self.photons else None
         needed = light.light_needed(run.network, throughput, self.photons, exposures[0]) if exposures else {}
@@ -70,8 +70,8 @@ class Entry:
             "devices": ", ".join(_counted(kind, count) for kind, count in devices.items()),
             "detected_photons": self.photons if light else None,
             "light_energy_pj": needed.get("light_energy_pj"),
-            "total_power_mw": power and power["total_power_mw"],
-            "energy_pj": power and power["energy_pj"],
+            "total_power_mw": run.metrics.get("total_power_mw"),
+            "energy_pj": run.metrics.get("energy_pj"),
         }
 
 

@@ -5,7 +5,8 @@ from functools import cache
 import numpy as np
 from jaxtyping import PyTree
 
-from optisim.layers.ring_chip import REACHED, RingChip
+from optisim.layers.ring_chip import RingChip
+from optisim.layers.weight_banks import REACHED
 from optisim.learning.checkpoint import Checkpoints
 from optisim.learning.model import trainer_for
 from optisim.learning.network import Network
@@ -50,7 +51,7 @@ def _pruning(study: Study) -> None:
 
     counts = [sum(kernel_counts(after)) for _, after in stages]
     before, after = ([tested(stage[i]) for stage in stages] for i in (0, 1))
-    power = [model.power(run.network, params)["power_mw"] for _, params in stages]
+    power = [model.cost(run.network, params, {}).power_mw for _, params in stages]
     for count, first, second in zip(counts, before, after, strict=True):
         target, paper = {44: ("≥ 98.44%", "98.44%"), 4: ("", "17.62% before")}.get(count, ("", ""))
         ours = f"{percent(second)} ({percent(first)} before fine-tuning)"

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from optisim.layers.convolution import patches
-from optisim.layers.ring_chip import Programmed, RingChip
+from optisim.layers.ring_chip import RingChip
+from optisim.layers.weight_banks import Programmed
 from optisim.physics.microring import bank_fields
 from optisim.physics.numerics import einsum, power
 

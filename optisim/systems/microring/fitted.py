@@ -11,7 +11,8 @@ import tomli_w
 from jaxtyping import Float
 from matplotlib.figure import Figure
 
-from optisim.layers.ring_chip import SPECTRUM_TABLE, RingChip
+from optisim.layers.ring_chip import RingChip
+from optisim.layers.weight_banks import SPECTRUM_TABLE
 from optisim.output import figures
 from optisim.output.files import check_target, write_bytes
 from optisim.output.tables import markdown_table

@@ -1,7 +1,6 @@
 """A CNN that is trained digitally, pruned, fine-tuned through ring banks and tested on them."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -16,17 +15,17 @@ from matplotlib.figure import Figure
 from optisim.console import say
 from optisim.data import Dataset, Split
 from optisim.errors import OptisimError
+from optisim.layers import ring_files
 from optisim.layers.convolution import convolve_and_pool, pooled
+from optisim.layers.cost import Cost, Load, cost_of
 from optisim.layers.ring_chip import RingChip
 from optisim.learning.loop import MAX_EPOCHS, Problem
 from optisim.learning.model import Inventory, Model, count_values
 from optisim.learning.network import Metrics, Network
 from optisim.learning.trainer import Trained, Trainer
-from optisim.systems.microring import files
 from optisim.systems.microring.optics import BiasedBanks, HeaterBanks
 from optisim.systems.microring.pruning import kernel_counts, prune, taylor_importance
 from optisim.systems.microring.settings import MicroringSettings
-from optisim.systems.power import device_counts
 
 IMPORTANCE_IMAGES = 2000
 WEIGHT_DECAY = 0.03
@@ -134,33 +133,40 @@ class RingCNN(Model):
             return {"Conv_0": network.ask("heaters", method, banks)}
         return {label: network.ask(label, method, params[label]) for label in network.optics}
 
-    def power(self, network: Network, params: PyTree) -> Metrics:
-        kernels = [params[f"Conv_{i}"]["kernel"] for i in range(len(self.settings.kernels))]
-        counts = device_counts(self.settings, [(kernel[..., 0].size, kernel.shape[-1]) for kernel in kernels])
-        return {
-            "kernels": sum(kernel_counts(params)),
-            **self.settings.power_metrics(counts, math.prod(network.spec.image_shape)),
-        }
+    def cost(self, network: Network, params: PyTree, heater_mw: Mapping[str, Any]) -> Cost:
+        """With each layer's heater powers, where they matter. Its light is never negative, so it takes one pass."""
+        (height, width, _), loads, operations = network.spec.image_shape, [], 0
+        for i in range(len(self.settings.kernels)):
+            kernel, positions = params[f"Conv_{i}"]["kernel"], (height >> i) * (width >> i)
+            loads.append(Load(kernel[..., 0].size, kernel.shape[-1], positions, np.sum(heater_mw.get(f"Conv_{i}", 0))))
+            operations += 1.5 * positions * kernel.shape[-1]  # pooling, and a bias and a ReLU for a quarter of them
+        chip = next(
+            (own for own in map(network.settings_of, network.optics) if isinstance(own, RingChip)), self.settings
+        )
+        return cost_of(chip, loads, params["Dense_0"]["kernel"].size, operations)
 
     def measurements(self, network: Network, params: PyTree, test: Split) -> Metrics:
+        kernels = {"kernels": sum(kernel_counts(params))}
         if self.convolutions == "heaters":
-            return self.power(network, params)
-        banks = [own["calibration"] for own in self._layers(network, params, "prepared").values()]
-        if unreached := sum(int(layer.unreached) for layer in banks):
+            heater_mw = {name: own["heater_mw"] for name, own in self._layers(network, params, "arrays").items()}
+            return kernels | self.cost(network, params, heater_mw).metrics()
+        banks = {name: own["calibration"] for name, own in self._layers(network, params, "prepared").items()}
+        if unreached := sum(int(layer.unreached) for layer in banks.values()):
             say(f"warning: {unreached} weights were not reached; the accuracy is for what the rings give")
         return {
             "digital_accuracy": self.digital(network).validate(params, test)["accuracy"],
             "unreached_weights": unreached,
-            "largest_weight_miss": max(float(np.abs(layer.miss).max()) for layer in banks),
-            **self.power(network, params),
+            "largest_weight_miss": max(float(np.abs(layer.miss).max()) for layer in banks.values()),
+            **kernels,
+            **self.cost(network, params, {name: layer.heater_mw for name, layer in banks.items()}).metrics(),
             **super().measurements(network, params, test),
         }
 
     def inventory(self, network: Network, params: PyTree) -> Inventory:
         kernels = count_values([layer["kernel"] for name, layer in params.items() if name.startswith("Conv")])
         controls = params["banks"]["controls"].size if "banks" in params else 0
-        optical, power = controls or kernels * (not self.settings.freeze_controls), self.power(network, params)
-        return Inventory(optical, count_values(params) - kernels - controls, power["devices"], power)
+        optical = controls or kernels * (not self.settings.freeze_controls)
+        return Inventory(optical, count_values(params) - kernels - controls, self.cost(network, params, {}).devices)
 
     def pictures(self, network: Network, params: PyTree, data: Dataset) -> dict[str, Figure]:
         return self._layers(network, params, "pictures")["Conv_0"]
@@ -172,7 +178,7 @@ class RingCNN(Model):
         layers = self._layers(network, params, "arrays")
         if self.convolutions == "heaters":
             own = layers["Conv_0"]
-            own |= files.heater_drive(own["heater_mw"], self.settings.heater_ohm)
+            own |= ring_files.heater_drive(own["heater_mw"], self.settings.heater_ohm)
             own["bank_gain"] = np.repeat(own["gain"], len(own["heater_mw"]) // len(own["gain"]))
         return layers
 
@@ -180,7 +186,7 @@ class RingCNN(Model):
         layers = self._bank_arrays(network, params)
         layers = {name: {"bias": params[name]["bias"], **own} for name, own in layers.items()}
         layers["Dense_0"] = params["Dense_0"]
-        return files.chip_arrays(self.settings) | jax.device_get(flatten_dict(layers, sep="_"))
+        return ring_files.chip_arrays(self.settings) | jax.device_get(flatten_dict(layers, sep="_"))
 
     def table(self, network: Network, params: PyTree) -> dict[str, Any]:
-        return files.ring_table(self.settings, self._bank_arrays(network, params))
+        return ring_files.ring_table(self.settings, self._bank_arrays(network, params))

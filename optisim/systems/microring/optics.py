@@ -13,18 +13,21 @@ from matplotlib.figure import Figure
 
 from optisim.errors import OptisimError
 from optisim.hardware.protocol import Shapes
-from optisim.layers.convolution import convolve, convolve_and_pool, pooled
-from optisim.layers.microring import layer_number
+from optisim.layers import ring_files
+from optisim.layers.chip_program import layer_number
+from optisim.layers.convolution import convolve, convolve_and_pool, patches, pooled
+from optisim.layers.cost import Load, cost_of
 from optisim.layers.optics import PHOTONS, Imperfection, Optics
-from optisim.layers.ring_chip import Programmed, RingChip
+from optisim.layers.ring_chip import SIGNAL_ERRORS, TRACEABLE, ChipDraw, RingChip
+from optisim.layers.signal_path import detected_sums
+from optisim.layers.weight_banks import Programmed
 from optisim.physics.microring import bank_weights
 from optisim.physics.numerics import is_on, matmul, salted
-from optisim.systems.microring import files, pictures
+from optisim.systems.microring import pictures
 from optisim.systems.microring.detectors import detected_product, passed_share
 from optisim.systems.microring.rig import RingRig
 from optisim.systems.microring.settings import MicroringSettings
 from optisim.systems.microring.surrogate import RingSurrogate
-from optisim.systems.power import device_counts
 
 
 class CalibratedBanks(Optics):
@@ -68,14 +71,8 @@ class CalibratedBanks(Optics):
         return self.param("kernel", nn.initializers.lecun_normal(), self.control_shape, float)
 
     def imperfections(self) -> dict[str, Imperfection]:
-        crosstalk = {"crosstalk_error": Imperfection((0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0))}
-        return {
-            "temperature_k": Imperfection((0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)),
-            "unseen_scatter_um": Imperfection((1e-6, 2e-6, 5e-6, 1e-5, 2e-5, 5e-5, 1e-4)),
-            **(crosstalk if self.chip.has_crosstalk else {}),
-            "tuning_bits": Imperfection((12, 10, 9, 8, 7, 6, 5), off=24, random=False),
-            "photons": PHOTONS,
-        }
+        counts_symbols = any(getattr(self.current, name) for name in SIGNAL_ERRORS)
+        return self.chip.weight_sweeps() | (self.chip.signal_sweeps() if counts_symbols else {"photons": PHOTONS})
 
     @property
     def chip_key(self) -> PRNGKeyArray:
@@ -111,17 +108,23 @@ class CalibratedBanks(Optics):
 
     def simulate(self, inputs: Array, controls: Array) -> Array:
         chip, key, number, banks = self.chip, self.chip_key, self.banks_number, self.calibration(controls)
-        weights, kelvin, scatter_um = banks.weights, self.size("temperature_k"), self.size("unseen_scatter_um")
-        crosstalk = self.size("crosstalk_error")
-        heating_error = chip.heating_error(crosstalk, self.chip_number) if is_on(crosstalk) else None
-        if is_on(kelvin) or is_on(scatter_um) or is_on(crosstalk) or "tuning_bits" in self.conditions.sizes:
-            own_key = jax.random.fold_in(key, layer_number((self.label,)))
-            moved_um = kelvin * jax.random.normal(key) * chip.drift_um_per_k
-            moved_um += scatter_um * jax.random.normal(own_key, weights.shape)
-            error_rad = chip.scatter_rad(len(weights), number) + chip.shift_rad(moved_um)
-            bits = self.size("tuning_bits")
-            weights = chip.weights_at(banks.heater_mw, error_rad, bits=bits, heating_error=heating_error)
+        sizes = {name: size for name, size in self.conditions.sizes.items() if name in TRACEABLE}
+        draw, layer = ChipDraw(chip, key, self.chip_number, sizes), layer_number((self.label,))
+        has_moved = sizes or draw.has(
+            "temperature_k", "unseen_scatter_um", "crosstalk_error", "coupling_error", "locking"
+        )
+        weights = draw.weights(banks.heater_mw, [(layer, len(banks.weights))]) if has_moved else banks.weights
         kernel = chip.as_realised(controls, weights)
+        if draw.has(*SIGNAL_ERRORS):
+            taps = inputs if kernel.ndim == 2 else patches(inputs, kernel, (1, 1), "SAME", inputs.shape[1:-1])
+            matrix, gain = (
+                kernel.reshape(1, taps.shape[-1], -1),
+                chip.targets(controls)[1].reshape(kernel.shape[-1], -1),
+            )
+            noise = jax.random.fold_in(salted(key, inputs), layer)
+            sums = detected_sums(draw, noise, taps.reshape(1, -1, taps.shape[-1]), matrix, gain.T[None], fast=False)
+            maps = sums.reshape(*inputs.shape[:-1], -1)
+            return pooled(maps) if self.pool else maps
         if is_on(photons := self.size("photons")):
             batch = self.conditions.model_inputs
             exposure = jax.random.fold_in(salted(key, inputs if batch is None else batch), len(self.conditions.calls))
@@ -145,20 +148,12 @@ class CalibratedBanks(Optics):
         raise OptisimError("--levels does not apply to ring banks, whose heaters have the steps of tuning_bits")
 
     def arrays(self, params: PyTree) -> dict[str, np.ndarray]:
-        chip, (kernel, banks) = self.chip, self.realise(params["kernel"])
-        target, gain = chip.targets(jnp.asarray(params["kernel"]))
-        arrays = {
-            **files.heater_drive(chip.stepped(banks.heater_mw), self.settings.heater_ohm),
-            "target_weights": target,
-            "ring_weights": banks.weights,
-            "bank_gain": gain[:, 0],
-            "scatter_rad": chip.scatter_rad(len(target), self.banks_number),
-            "kernel": kernel,
-        }
-        return {name: np.asarray(array) for name, array in arrays.items()}
+        return ring_files.layer_arrays(
+            self.chip, params["kernel"], self.realise(params["kernel"])[1], self.banks_number
+        )
 
     def table(self, params: PyTree) -> dict[str, Any]:
-        return files.ring_table(self.chip, {self.label: self.arrays(params)})
+        return ring_files.ring_table(self.chip, {self.label: self.arrays(params)})
 
     def pictures(self, params: PyTree) -> dict[str, Figure]:
         chip, banks = self.chip, self.realise(params["kernel"])[1]
@@ -167,7 +162,7 @@ class CalibratedBanks(Optics):
         return kernels | {"bank_spectrum": pictures.bank_spectrum(chip, detuning[0], banks.weights[0])}
 
     def components(self, params: PyTree) -> dict[str, int]:
-        return device_counts(self.chip, [(math.prod(self.control_shape[:-1]), self.control_shape[-1])])
+        return cost_of(self.chip, [Load(math.prod(self.control_shape[:-1]), self.control_shape[-1], 1, 0)], 0).devices
 
 
 class BiasedBanks(CalibratedBanks):

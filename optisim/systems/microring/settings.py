@@ -5,22 +5,19 @@ from dataclasses import dataclass
 
 from optisim.errors import OptisimError
 from optisim.layers.detector import Detector
-from optisim.layers.ring_chip import RingChip
+from optisim.layers.ring_chip import SIGNAL_ERRORS, RingChip
 from optisim.learning.config import HardwareConfig
 from optisim.learning.loop import MAX_EPOCHS
-from optisim.settings import Need, imperfection, setting
-from optisim.systems.power import PowerTable
+from optisim.settings import Need, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class MicroringSettings(PowerTable, RingChip, Detector, HardwareConfig):
+class MicroringSettings(RingChip, Detector, HardwareConfig):
     """A CNN whose convolutions run on microring weight banks, pruned to save rings."""
 
     subjects = {
         "kernels": "network and pruning",
         "freeze_controls": "training",
-        "heater_ohm": "export",
-        "temperature_k": "imperfections",
     }
     outline = ("kernels", "keep_kernels", "kernel_size", "rings", "radius_um", "coupling", "channel_spacing")
 
@@ -36,15 +33,11 @@ class MicroringSettings(PowerTable, RingChip, Detector, HardwareConfig):
     )
     freeze_controls: bool = setting(False, "keep the random starting kernels, to see what the electronics alone do")
     shift_pixels: float = setting(0.0, "augment by moving training images up to this far", at_least=0)
-    heater_ohm: float = setting(1000.0, "resistance of a heater, for its current and voltage (illustrative)", above=0)
-    temperature_k: float = imperfection(0.0, "standard deviation of the chip's temperature", at_least=0)
-    unseen_scatter_um: float = imperfection(
-        0.0, "standard deviation of resonance errors that calibration misses", at_least=0
-    )
 
     def needs(self) -> Iterator[Need]:
         yield from super().needs()
         calibration = "drift_k scatter_um crosstalk_error chip_seed tuning_bits temperature_k unseen_scatter_um photons"
+        calibration += f" coupling_error locking {' '.join(SIGNAL_ERRORS)}"
         calibration += " drift_um_per_k" * (self.crosstalk_matrix.unit != "K/mW")
         yield f"bank_epochs freeze_controls {calibration}", not self.hardware, "the simulator is used alone"
         yield "bus_um channel_spacing heater_crosstalk", self.rings > 1 or self.hardware, "a bank has several rings"
@@ -52,15 +45,18 @@ class MicroringSettings(PowerTable, RingChip, Detector, HardwareConfig):
         yield "prune_step", pruned > 1, "several kernels are pruned"
         yield "fine_tune_epochs", pruned > self.prune_step, "pruning takes several steps"
 
-    @classmethod
-    def after_training(cls) -> list[str]:
-        of_chip = "tuning_bits", "weight_bits", "drift_k", "scatter_um", "crosstalk_error", "chip_seed"
-        return [*super().after_training(), *of_chip]
+    def check_effects(self) -> None:
+        super().check_effects()
+        self.check_rate()
 
     def check(self) -> None:
         super().check()
         if self.hardware and len(self.kernels) > 1:
             raise OptisimError("ring hardware runs one convolution layer")
+        if self.photons and (given := [name for name in SIGNAL_ERRORS if getattr(self, name)]):
+            raise OptisimError(
+                f"photons, which is for a whole image, and {given[0]} are two models of the detectors: give one"
+            )
         if not self.kernels:
             raise OptisimError("kernels must list at least one layer")
         if self.keep_kernels and not len(self.kernels) <= self.keep_kernels <= sum(self.kernels):

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from optisim.errors import OptisimError, as_bad_input
-from optisim.layers.ring_chip import SPECTRUM_TABLE
+from optisim.layers.weight_banks import SPECTRUM_TABLE
 from optisim.memory import require_memory
 from optisim.output import figures
 from optisim.output.files import check_target, write_csv

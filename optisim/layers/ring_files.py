@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
 from optisim.layers.ring_chip import RingChip
+from optisim.layers.weight_banks import Programmed
 from optisim.output.tables import long_table
 
 # The columns after `channel_um`, and the array of a layer that each comes from. Hardware runs lack some.
@@ -24,6 +26,20 @@ def heater_drive(heater_mw: ArrayLike, heater_ohm: float) -> dict[str, np.ndarra
     """The heaters' powers, with the currents and voltages that give them in a constant resistance."""
     amperes = np.sqrt(1e-3 * np.maximum(np.asarray(heater_mw), 0) / heater_ohm)
     return {"heater_mw": np.asarray(heater_mw), "heater_ma": 1e3 * amperes, "heater_v": amperes * heater_ohm}
+
+
+def layer_arrays(chip: RingChip, kernel: ArrayLike, banks: Programmed, layer: Any) -> dict[str, np.ndarray]:
+    """A calibrated layer's arrays by (bank, ring), and the `kernel` that they apply."""
+    target, gain = chip.targets(jnp.asarray(kernel))
+    arrays = {
+        **heater_drive(chip.stepped(banks.heater_mw), chip.heater_ohm),
+        "target_weights": target,
+        "ring_weights": banks.weights,
+        "bank_gain": gain[:, 0],
+        "scatter_rad": chip.scatter_rad(len(target), layer),
+        "kernel": chip.as_realised(jnp.asarray(kernel), banks.weights),
+    }
+    return {name: np.asarray(array) for name, array in arrays.items()}
 
 
 def chip_arrays(chip: RingChip) -> dict[str, np.ndarray]:
