@@ -77,7 +77,7 @@ def test_unequal_couplers_need_the_drop_ports_gain(sweep):
         pytest.param({"coupling_in": 0.03, "ripple_db": 0.4}, {}, id="ripple"),
         pytest.param({"coupling_in": 0.002, "loss_db_cm": 3, "points": 40_000}, {}, id="high Q"),
         pytest.param({"radius_um": 120, "coupling_in": 0.25, "loss_db_cm": 50, "span_um": 0.004}, {}, id="low Q"),
-        pytest.param({"coupling_in": 0.03, "split_rad": 0.25, "ripple_db": 0.01}, {}, id="split"),
+        pytest.param({"coupling_in": 0.03, "split_rad": 0.25}, {}, id="split"),
         pytest.param({"coupling_in": 0.05, "span_um": 0.009, "envelope_db": 1}, {"n_group": 4.2}, id="one resonance"),
         pytest.param({"coupling_in": 0.05, "span_um": 0.1, "points": 6000, "envelope_db": 70}, {}, id="dark edges"),
         pytest.param({"coupling_in": 0.05, "coupling_drop": 0.05}, {"add_drop": True}, id="drop port not measured"),

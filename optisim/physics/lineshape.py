@@ -33,6 +33,7 @@ class Resonance:
     shape: Float[np.ndarray, " 3"]  # log(−log x), `dark`, and the log of the drop port's peak
     variance: Float[np.ndarray, " 3"]
     split: float  # the distance between its halves, in linewidths; 0 if it has one dip
+    sign: float  # of r − a, which only a split resonance tells; otherwise 0
     level: float  # the envelope at its centre
     axis: Float[np.ndarray, " points"]
     envelope: Float[np.ndarray, " points"]
@@ -95,6 +96,7 @@ def fit_resonance(
         shape=np.array([p[WIDTH], abs(p[DARK]) if sign else p[DARK], drop[0]]),
         variance=np.array([variance[WIDTH], variance[DARK], drop[1]]),
         split=window.split(p) if sign else 0.0,
+        sign=sign,
         level=scale[0, 0] * np.exp(p[4]),
         axis=axis,
         envelope=scale[0, 0] * envelope,
@@ -186,7 +188,8 @@ def ripple_near(
     if fsr < 12 * width or beside.sum() < 40:
         return np.ones_like(axis)
     along = (axis[beside] - resonance.centre) / reach
-    ring = _ports(2 * np.pi * along * reach / fsr, x, max(0, resonance.shape[1]), 0.0, 0.0)[0]
+    split_rad = -2 * np.log(x) * resonance.split
+    ring = _ports(2 * np.pi * along * reach / fsr, x, max(0, resonance.shape[1]), split_rad, resonance.sign)[0]
     group = -(-len(along) // MOST_POINTS)
     along, logs = _averaged(along, group), _averaged(np.log(power[beside] / ring), group)
     # A smooth envelope, and the resonance's own tails in case its first fit was off.

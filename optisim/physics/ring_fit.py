@@ -129,6 +129,7 @@ def fit_comb(
         position, spacing, *_ = _pooled(centre, centre_variance, [order, *[order**2] * (len(order) > 4)])
     elif len(dips.index) > 1:
         spacing = Estimate(fsr, width / np.ptp(dips.order))
+    shape[:, 0] += np.log(fsr / spacing.value)  # the widths were fitted as shares of the rough spacing
     # Couplings change with wavelength, and a noise floor fills a dip in inverse proportion to its envelope.
     trend = [order] * (len(order) > 3)
     pooled = [_pooled(shape[:, i], variance[:, i], trend)[0] for i in range(3)]
