@@ -74,7 +74,11 @@ def detector_reading(layer: Any, weights: Mapping[str, Array], x: Array) -> Arra
         product = _TwoRails(weights["inverted"], weights["ceiling"].max())
         rails: Any = layer.clone(parent=None, use_bias=False, mask=None, dtype=None, conv_general_dilated=product)
         return rails.apply({"params": {"kernel": weights["direct"]}}, x) + weights["bias"]
-    return matmul(x, weights["direct"]) + matmul(weights["ceiling"] - x, weights["inverted"]) + weights["bias"]
+    # The rails are shares of α. XLA would compute the activation before them again for each, but never a division.
+    unit = jnp.where(weights["ceiling"] > 0, weights["ceiling"], 1)
+    share = x / unit
+    direct, inverted = unit[..., None] * weights["direct"], weights["ceiling"][..., None] * weights["inverted"]
+    return matmul(share, direct) + matmul(nn.relu(1 - share), inverted) + weights["bias"]
 
 
 @dataclass(frozen=True, eq=False)
