@@ -22,6 +22,8 @@ from optisim.layers.tallies import counted, is_traced, tally, warn_of
 from optisim.physics.numerics import matmul, salted, straight_through
 
 LINEAR_LAYERS = (nn.Dense, nn.Conv, nn.SimpleCell)
+# The parts of a layer that are not trained.
+FIXED = ("ceiling", "shift")
 # (the layer's name, the layer, its inputs) -> its response before any activation
 Response = Callable[[str, Any, Array], Array]
 # (the layer's name, its inputs, its detectors' readings), called while tracing, to `tally` them
@@ -33,7 +35,9 @@ def layer_name(layer: nn.Module) -> str:
     return ".".join(layer.path) or type(layer).__name__
 
 
-def run_with(response: Response, model: nn.Module, inputs: Any, call_options: Mapping[str, Any]) -> Any:
+def run_with(
+    response: Response, model: nn.Module, inputs: Any, call_options: Mapping[str, Any], variables: PyTree = None
+) -> Any:
     """Call the model with `response` in place of each linear layer, and without its batch normalisations."""
 
     def intercept(call: Callable, args: Any, kwargs: Any, context: Any) -> Any:
@@ -48,7 +52,7 @@ def run_with(response: Response, model: nn.Module, inputs: Any, call_options: Ma
         return given[0] if isinstance(layer, nn.BatchNorm) else call(*args, **kwargs)
 
     with nn.intercept_methods(intercept):
-        return model.apply({}, inputs, **call_options)
+        return model.apply(variables or {}, inputs, **call_options)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +89,7 @@ def detector_reading(layer: Any, weights: Mapping[str, Array], x: Array) -> Arra
 class NonNegativeNetwork:
     """A Flax model that runs on non-negative weights and signals.
 
-    Its parameters hold, for each layer, `direct` (W⁺), `inverted` (W⁻), `bias` (b′), `ceiling` (α) and `shift` (c).
+    It takes parameters in either form, `rebalanced` or `as_built`, and always runs them as they would be built.
     """
 
     model: nn.Module
@@ -120,10 +124,10 @@ class NonNegativeNetwork:
         key: PRNGKeyArray | None = None,
         watch: Watcher | None = None,
     ) -> Any:
-        calls = itertools.count()
+        calls, layers = itertools.count(), as_built(params)
 
         def response(name: str, layer: Any, x: Array) -> Array:
-            weights = params[name]
+            weights = layers[name]
             light = jnp.clip(x, 0, weights["ceiling"])
             tally(name, "clipped", light != x)
             reading = detector_reading(layer, weights, light)
@@ -159,3 +163,53 @@ def signed_bias(layer: Mapping[str, Array]) -> Array:
     """The bias of the equivalent signed layer, b = b′ − c + Σ α W⁻, from a layer's non-negative parameters."""
     inverted = layer["inverted"] * jnp.expand_dims(layer["ceiling"], -1)
     return layer["bias"] - layer["shift"] + inverted.sum(axis=tuple(range(inverted.ndim - 1)))
+
+
+def rebalanced(params: PyTree) -> PyTree:
+    """Layers in the form that trains well, with the signed bias as `raising` − `lowering` in place of b′ and c.
+
+    If b′ is trained, as in the paper, a step in W⁻ also moves the response by α times its sum, which swamps the signal.
+    """
+
+    def one(layer: Mapping[str, Array]) -> dict[str, Array]:
+        bias, kept = signed_bias(layer), {part: layer[part] for part in ("direct", "inverted", "ceiling")}
+        # Neither part starts at zero, where the multiplicative update would hold it.
+        return kept | {"raising": jnp.maximum(bias, 0) + 0.05, "lowering": jnp.maximum(-bias, 0) + 0.05}
+
+    return {name: one(layer) for name, layer in as_built(params).items()}
+
+
+def without_signs(params: PyTree) -> PyTree:
+    """The parameters in the form that they have, after any step that took some below zero.
+
+    In a rebalanced layer, what is negative moves to the opposite part, which keeps the response. Others are clamped.
+    """
+
+    def one(layer: Mapping[str, Array]) -> dict[str, Array]:
+        # Unlike jnp.maximum, this leaves a weight of exactly zero its whole gradient.
+        kept = {part: jnp.where(value < 0, 0, value) for part, value in layer.items()}
+        for a, b in (("direct", "inverted"), ("raising", "lowering")) if "raising" in layer else ():
+            kept[a], kept[b] = kept[a] + nn.relu(-layer[b]), kept[b] + nn.relu(-layer[a])
+        return {part: jax.lax.stop_gradient(value) if part in FIXED else value for part, value in kept.items()}
+
+    return {name: one(layer) for name, layer in params.items()}
+
+
+def as_built(params: PyTree) -> PyTree:
+    """The network that runs, to inspect or to make. Nothing in it is negative, whatever trained the parameters.
+
+    Args:
+      params: those that `convert` gave, before or after training.
+
+    Returns:
+      By layer name, `direct` (W⁺), `inverted` (W⁻), `bias` (b′), `ceiling` (α) and `shift` (c).
+    """
+
+    def one(layer: dict[str, Array]) -> dict[str, Array]:
+        if "raising" not in layer:
+            return layer
+        return two_rail_layer(
+            layer["direct"], layer["inverted"], layer["raising"] - layer["lowering"], layer["ceiling"]
+        )
+
+    return {name: one(layer) for name, layer in without_signs(params).items()}

@@ -8,7 +8,7 @@ from jaxtyping import PyTree
 from optisim.errors import OptisimError
 
 
-def multiplicative(outer_rate: float = 0.03, inner_rate: float = 100.0) -> optax.GradientTransformation:
+def multiplicative(outer_rate: float = 0.01, inner_rate: float = 100.0) -> optax.GradientTransformation:
     """The multiplicative update of Kirtas et al. (2023), under which no parameter changes sign.
 
         θ ← θ − η_out · |θ| · tanh(η_in · ∂loss/∂θ)

@@ -11,7 +11,14 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from optisim.errors import OptisimError
-from optisim.layers.nonnegative import NonNegativeNetwork, detector_reading, run_with, two_rail_layer
+from optisim.layers.nonnegative import (
+    NonNegativeNetwork,
+    as_built,
+    detector_reading,
+    rebalanced,
+    run_with,
+    two_rail_layer,
+)
 from optisim.layers.tallies import tallied, tally
 from optisim.learning.signed_layers import Signed, SignedLayers
 
@@ -51,6 +58,7 @@ def convert(
     *,
     input_max: float = 1.0,
     headroom: float = 1.5,
+    rebalance: bool = True,
     **call_options: Any,
 ) -> Conversion:
     """Rewrite a trained Flax model with only non-negative weights, biases and signals (Kirtas et al., 2023).
@@ -68,10 +76,13 @@ def convert(
       calibration: typical inputs, of shape (batch, ...). The conversion is checked on them.
       input_max: the model's inputs lie from 0 to this.
       headroom: after an unbounded activation such as ReLU, α is this times the largest value on `calibration`.
+      rebalance: give parameters that hold the signed bias, from which b′ and c follow at each call, so that they can
+        be fine-tuned. Otherwise they hold b′ and a fixed c, as in the paper.
       **call_options: passed to the model, such as `train=False`.
 
     Returns:
       A `Conversion`: the `network`, its `params`, and a `report` with a `LayerReport` by layer name.
+      `as_built(params)` gives the weights, biases and shifts of the hardware.
 
     Raises:
       OptisimError: naming the part of the model that cannot be converted.
@@ -110,7 +121,7 @@ def convert(
         sizes = [len(layer.kernel) - layer.state_size, layer.state_size]
         ceilings[name] = np.repeat(tops, sizes) if layer.state_size else tops[0]
 
-    params = with_ceilings(ceilings)
+    params = rebalanced(with_ceilings(ceilings)) if rebalance else with_ceilings(ceilings)
     outputs, report = measure(network, params, calibration)
     for ours, theirs in zip(jax.tree.leaves(outputs), jax.tree.leaves(expected), strict=True):
         if not np.abs(ours - theirs).max() <= 100 * jnp.finfo(theirs.dtype).eps ** 0.7 * (np.abs(theirs).max() + 1):
@@ -135,6 +146,7 @@ def apply_at_full_precision(model: nn.Module, variables: PyTree, inputs: Any, **
 
 def measure(network: NonNegativeNetwork, params: PyTree, inputs: Any) -> tuple[Any, dict[str, LayerReport]]:
     """The outputs for a batch, and what each layer's detectors and modulators saw."""
+    params = as_built(params)
 
     def watched(params: PyTree, inputs: Any) -> Any:
         def watch(name: str, x: Array, reading: Array) -> None:

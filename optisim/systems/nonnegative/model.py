@@ -5,12 +5,11 @@ from functools import partial
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from optisim.data import Split
-from optisim.layers.nonnegative import NonNegativeNetwork, signed_bias, two_rail_layer, warn_clipped
+from optisim.layers.nonnegative import FIXED, NonNegativeNetwork, as_built, rebalanced, warn_clipped
 from optisim.layers.ring_chip import RingChip
 from optisim.learning.batches import in_batches
 from optisim.learning.loop import Problem
@@ -52,7 +51,8 @@ class NonNegativeModel(Model):
     def start(self, trainer: Trainer) -> PyTree:
         """The untrained network, converted."""
         initial = self.signed_network(trainer).initial_params()
-        _, layers, report = convert(self.optics.signed, {"params": initial}, trainer.sample[:CALIBRATION_IMAGES])
+        sample = trainer.sample[:CALIBRATION_IMAGES]
+        _, layers, report = convert(self.optics.signed, {"params": initial}, sample, rebalance=False)
         return {"layers": layers, **_full_scales(report)}
 
     def first_problem(self, trainer: Trainer) -> Problem | None:
@@ -65,7 +65,7 @@ class NonNegativeModel(Model):
         config, signed, test = self.settings, self.optics.signed, trainer.data.test
         sample, problem, metrics = trainer.sample[:CALIBRATION_IMAGES], self.first_problem(trainer), {}
         params = problem.solve(trainer.checkpoints) if problem else self.signed_network(trainer).initial_params()
-        rails, layers, converted = convert(signed, {"params": params}, sample)
+        rails, layers, converted = convert(signed, {"params": params}, sample, rebalance=False)
         if problem:
             exact = jax.jit(partial(apply_at_full_precision, signed))
             before = in_batches(partial(exact, {"params": params}), test.inputs)
@@ -82,32 +82,19 @@ class NonNegativeModel(Model):
         return Trained({"layers": layers, **_full_scales(report)}, metrics | ranges)
 
     def problem_without_signs(self, trainer: Trainer, params: PyTree, epochs: int) -> Problem:
-        """Training of the converted layers.
+        """Training of the converted layers, which are given and returned as they would be built."""
+        config, network = self.settings, trainer.network
+        layers = rebalanced(params["layers"]) if config.rebalance else params["layers"]
 
-        In the paper's update, a step in W⁻ also moves the response by α times its sum, which swamps the signal. With
-        `rebalance` the trained bias is the signed one, as two non-negative parts, and b′ and c follow from it.
-        """
-        config, layers, network = self.settings, params["layers"], trainer.network
-
-        def trained_part(layer: PyTree) -> PyTree:
-            rails, bias = {name: layer[name] for name in ("direct", "inverted")}, signed_bias(layer)
-            if not config.rebalance:
-                return rails | {"bias": layer["bias"]}
-            # Neither part starts at zero, where the multiplicative update would hold it.
-            return rails | {"raising": jnp.maximum(bias, 0) + 0.05, "lowering": jnp.maximum(-bias, 0) + 0.05}
-
-        def whole(name: str, part: PyTree) -> PyTree:
-            if not config.rebalance:
-                return layers[name] | part
-            bias = part["raising"] - part["lowering"]
-            return two_rail_layer(part["direct"], part["inverted"], bias, layers[name]["ceiling"])
+        def whole(trained: PyTree) -> PyTree:
+            return params | {"layers": as_built({name: layers[name] | parts for name, parts in trained.items()})}
 
         clips = config.update == "clipped"
         optimiser = clipped_sgd(config.outer_rate) if clips else multiplicative(config.outer_rate, config.inner_rate)
         exact = network.changed(overrides={"optics": "ideal"}) if config.optics.endswith("rings") else network
         return trainer.problem(
-            {name: trained_part(layer) for name, layer in layers.items()},
-            build=lambda trained: params | {"layers": {name: whole(name, part) for name, part in trained.items()}},
+            {name: {part: layer[part] for part in layer if part not in FIXED} for name, layer in layers.items()},
+            build=whole,
             changes={"epochs": epochs},
             optimiser=optimiser,
             validate=partial(exact.validate, split=trainer.data.validation),
