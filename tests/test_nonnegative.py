@@ -13,13 +13,14 @@ from references import relative_error
 
 import optisim
 from optisim import NonNegativeConfig, OptisimError
-from optisim.layers.nonnegative import signed_bias, two_rail_layer
+from optisim.layers.nonnegative import detector_reading, signed_bias, two_rail_layer
 from optisim.layers.ring_chip import RingChip
 from optisim.layers.tallies import tallied, tally
 from optisim.learning.multiplicative import clipped_sgd, multiplicative
-from optisim.learning.nonnegative import convert, measure
+from optisim.learning.nonnegative import Converted, as_built, convert, measure
 from optisim.physics.activations import photonic_sigmoid, sinusoidal
 from optisim.runs.building import build
+from optisim.systems.nonnegative.signed import SignedNetwork
 from optisim.systems.nonnegative.weights import on_attenuators, on_balanced_banks, on_drop_ports
 
 ACTIVATIONS = st.sampled_from([photonic_sigmoid, sinusoidal, nn.relu, nn.sigmoid, lambda z: 3 * jnp.exp(-(z**2))])
@@ -45,6 +46,10 @@ def random_model(body, shape):
     return model, variables, x
 
 
+def lowest(tree):
+    return min(np.min(leaf) for leaf in jax.tree.leaves(jax.device_get(tree)))
+
+
 def check_equivalent(body, shape):
     with jax.enable_x64(True):
         model, variables, x = random_model(body, shape)
@@ -56,8 +61,8 @@ def check_equivalent(body, shape):
         outputs, totals = jax.jit(lambda x: tallied(lambda: network.apply(params, x, watch=watch)))(x)
         np.testing.assert_allclose(outputs, jax.jit(model.apply)(variables, x), atol=1e-9, rtol=0)
         assert min(layer["lowest"] for layer in totals.values()) >= 0
-        assert min(np.min(leaf) for leaf in jax.tree.leaves(params)) >= 0
-        assert all(np.min(layer["bias"]) == 0 for layer in params.values() if layer["shift"] > 0)
+        assert lowest(params) >= 0 and lowest(built := jax.jit(as_built)(params)) >= 0
+        assert all(np.min(layer["bias"]) == 0 for layer in built.values() if layer["shift"] > 0)
         assert not any(layer.clipped for layer in report.values())
         return report
 
@@ -118,6 +123,29 @@ def test_recurrent_networks_convert_exactly(first, second, flag):
     check_equivalent(body, (5, 3))
 
 
+def binarised(x, kernel, *axes, **options):
+    return jax.lax.dot_general(x, jnp.sign(kernel), *axes, **options)
+
+
+class OwnDense(nn.Dense):
+    def __call__(self, x):
+        return 1.0001 * super().__call__(x)
+
+
+class OwnCell(nn.SimpleCell):
+    def __call__(self, state, x):
+        return super().__call__(1.0001 * state, x)
+
+
+def tied_by_kernel(decode, x):
+    encoder = nn.Dense(3)
+    return decode(nn.sigmoid(encoder(x)), encoder.variables["params"]["kernel"].T)
+
+
+def applied(x, kernel):
+    return nn.Dense(4, use_bias=False, parent=None).apply({"params": {"kernel": kernel}}, x)
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -125,6 +153,14 @@ def test_recurrent_networks_convert_exactly(first, second, flag):
         (lambda x: nn.Dense(2)(nn.LayerNorm(use_scale=False, use_bias=False)(x)), "LayerNorm_0"),
         (lambda x: nn.RNN(nn.GRUCell(3))(x), "GRUCell"),
         (lambda x: nn.ConvTranspose(2, (2,))(x), "ConvTranspose_0"),
+        (lambda x: nn.DenseGeneral(2)(x), "DenseGeneral_0"),
+        (lambda x: nn.Einsum((4, 2), "bti,io->bto")(x), "Einsum_0"),
+        (lambda x: nn.Dense(2, dot_general=binarised)(x), "Dense_0: its own dot_general"),
+        (lambda x: nn.Dense(2, dot_general_cls=lambda: binarised)(x), "Dense_0: its own dot_general_cls"),
+        (lambda x: OwnDense(2)(x), "OwnDense_0: OwnDense changes"),
+        (lambda x: nn.RNN(OwnCell(2, nn.sigmoid))(x), "OwnCell_0: OwnCell changes"),
+        (lambda x: tied_by_kernel(jnp.matmul, x), "Dense_0.kernel: it is used outside its layer"),
+        (lambda x: tied_by_kernel(applied, x), "Dense: its kernel is not its own"),
         (lambda x: nn.Dense(2)(x) @ jnp.array([[1.0], [-1.0]]), "dot_general outside its layers"),
         (lambda x: nn.BatchNorm(use_running_average=False)(nn.Dense(2)(x)), "BatchNorm_0.*running averages"),
         (lambda x: nn.Conv(2, (2,))(norm(x)), "BatchNorm_0.*padded convolution"),
@@ -164,7 +200,7 @@ class Scanned(nn.Module):
 def test_a_recurrent_layer_is_measured_over_all_its_steps_with_no_callback(body):
     model, variables, x = random_model(body, (5, 2))
     network, params, _ = convert(model, variables, x, headroom=1.01)
-    ((name, layer),) = jax.device_get(params).items()
+    ((name, layer),) = jax.device_get(jax.jit(as_built)(params)).items()
     kernel, bias = layer["direct"] - layer["inverted"], np.asarray(signed_bias(layer))
     state, clipped, responses = np.zeros((8, 3)), 0, []
     for row in 2 * np.asarray(x).swapaxes(0, 1):
@@ -228,11 +264,9 @@ def test_conversion_is_checked_at_full_precision(monkeypatch, precision):
 
 
 def test_batch_normalisation_is_not_blamed_where_there_is_none():
-    def binarised(x, kernel, *axes, **options):
-        return jax.lax.dot_general(x, jnp.sign(kernel), *axes, **options)
-
+    signs = nn.map_variables(nn.Dense, "params", lambda own: jax.tree.map(jnp.sign, own), init=True)
     with pytest.raises(OptisimError, match=r"outputs would change.*kernel's product") as refusal:
-        convert(*random_model(lambda x: nn.Dense(2, dot_general=binarised)(x), (4,)))
+        convert(*random_model(lambda x: signs(2)(x), (4,)))
     assert "normalisation" not in str(refusal.value)
 
 
@@ -261,12 +295,88 @@ def test_the_updates_follow_their_formulas():
         multiplicative(1.0)
 
 
+def descend(apply, params, optimiser, steps, x, y):
+    """A user's own loop, on batches of 50."""
+
+    def loss(params, rows):
+        return optax.softmax_cross_entropy_with_integer_labels(apply(params, x[rows]), y[rows]).mean()
+
+    def step(state, rows):
+        updates, moments = optimiser.update(jax.grad(loss)(state[0], rows), state[1], state[0])
+        return (optax.apply_updates(state[0], updates), moments), None
+
+    batches = np.random.default_rng(0).integers(len(x), size=(steps, 50))
+    return jax.jit(lambda params: jax.lax.scan(step, (params, optimiser.init(params)), batches)[0][0])(params)
+
+
+def test_fine_tuning_at_the_defaults_keeps_the_accuracy_and_the_bounds():
+    data, model = optisim.load_dataset().train, SignedNetwork("mlp", "sinusoidal", (24,), 10)
+    x, y = jnp.asarray(data.inputs[::3, ::3, ::3]), jnp.asarray(data.targets[::3])
+    variables = descend(model.apply, jax.jit(model.init)(jax.random.key(0), x), optax.adam(0.01), 150, x, y)
+    network, params, _ = convert(model, variables, x)
+    tuned = descend(network.apply, params, multiplicative(), 200, x, y)
+    before, after = (np.mean(jax.jit(network.apply)(own, x).argmax(1) == y) for own in (params, tuned))
+    assert after >= before > 0.8 and lowest(tuned) >= 0
+    assert all(tuned[name]["ceiling"] == params[name]["ceiling"] for name in params)
+
+
+@pytest.mark.parametrize("rebalance", [True, False])
+def test_a_layer_used_twice_trains_with_adam_and_runs_without_signs(rebalance):
+    def body(x):
+        layer = nn.Dense(4)
+        return layer(nn.sigmoid(layer(x)))
+
+    model, variables, x = random_model(body, (4,))
+    network, params, _ = convert(model, variables, x, rebalance=rebalance)
+    tuned = descend(network.apply, params, optax.adam(0.1), 10, x, jnp.arange(8) % 4)
+    built, run = jax.jit(as_built)(tuned), jax.jit(network.apply)
+    assert lowest(tuned) < 0 <= lowest(built)
+    np.testing.assert_allclose(run(tuned, x), run(built, x), atol=1e-5)
+    (start,), (end,) = params.values(), tuned.values()
+    assert (end["ceiling"], end.get("shift")) == (start["ceiling"], start.get("shift"))
+    if rebalance:  # a weight that crosses zero changes rails
+        signed = {"kernel": end["direct"] - end["inverted"], "bias": end["raising"] - end["lowering"]}
+        np.testing.assert_allclose(run(tuned, x), model.apply({"params": {"Dense_0": signed}}, x), atol=1e-5)
+
+
+def test_a_rebalanced_networks_gradients_are_the_signed_ones():
+    def body(x):
+        return nn.RNN(nn.SimpleCell(2, nn.sigmoid))(nn.sigmoid(nn.Conv(3, (2,))(x)))
+
+    model, variables, x = random_model(body, (3, 2))
+    network, params, _ = convert(model, variables, x)
+    ours = jax.jit(jax.grad(lambda params: network.apply(params, x).sum()))(params)
+    conv, cell = jax.jit(jax.grad(lambda variables: model.apply(variables, x).sum()))(variables)["params"].values()
+    cell = {"kernel": np.r_[cell["i"]["kernel"], cell["h"]["kernel"]], "bias": cell["i"]["bias"]}
+    for layer, signed in zip(ours.values(), (conv, cell), strict=True):
+        for up, down, part in (("direct", "inverted", "kernel"), ("raising", "lowering", "bias")):
+            np.testing.assert_allclose([layer[up], -layer[down]], [signed[part]] * 2, atol=1e-4)
+        assert not layer["ceiling"].any()
+
+
+def test_a_layer_behind_dead_neurons_reads_its_bias():
+    layer = two_rail_layer(jnp.ones((2, 1)), jnp.ones((2, 1)), jnp.ones(1), jnp.zeros(()))
+    assert detector_reading(nn.Dense(1), layer, jnp.zeros((1, 2))) == 1
+
+
+def test_fit_starts_from_a_converted_network_and_exports_it_as_built(tmp_path):
+    model, variables, _ = random_model(lambda x: nn.Dense(2)(x), (3,))
+    x = np.random.default_rng(0).random((100, 3))
+    network, params, _ = convert(model, variables, x)
+    run = optisim.fit(Converted(network, params), (x, x.argmax(1) % 2), epochs=1, out=tmp_path / "run", pictures=False)
+    assert 0 < relative_error(run.params["Dense_0"]["direct"], params["Dense_0"]["direct"]) < 0.1
+    run.export(tmp_path / "rails.npz")
+    with np.load(tmp_path / "rails.npz") as stored:
+        for part, value in as_built(run.params)["Dense_0"].items():
+            np.testing.assert_array_equal(stored[f"Dense_0_{part}"], value)
+
+
 @pytest.mark.slow
 def test_optics_keep_the_answers_and_a_floor_only_costs_shift():
     model, variables, x = random_model(
         lambda x: nn.Dense(3)(nn.sigmoid(nn.Conv(2, (3,))(x)).reshape(len(x), -1)), (5, 2)
     )
-    network, params, _ = convert(model, variables, x)
+    network, params, _ = convert(model, variables, x, rebalance=False)
     expected, murky = model.apply(variables, x), on_attenuators(params, 5.0, 20)
     assert relative_error(network.apply(murky, x), expected) < 1e-4
     assert murky["Dense_0"]["direct"].min() / max(

@@ -8,6 +8,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from flax.errors import FlaxError
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, PyTree
 
 from optisim.errors import OptisimError
@@ -20,7 +23,10 @@ from optisim.layers.nonnegative import (
     two_rail_layer,
 )
 from optisim.layers.tallies import tallied, tally
-from optisim.learning.signed_layers import Signed, SignedLayers
+from optisim.learning.model import Model
+from optisim.learning.multiplicative import multiplicative
+from optisim.learning.network import Network
+from optisim.learning.signed_layers import HOW_TO_TIE, Signed, SignedLayers
 
 SIGNED_PRODUCTS = ("dot_general", "conv_general_dilated")
 # Why a conversion would change the outputs, by whether the model has batch normalisation.
@@ -41,6 +47,24 @@ class LayerReport(NamedTuple):
     full_scale: float  # the largest reading on the calibration data
     signed_full_scale: float  # the same for a balanced detector, which reads z itself
     clipped: int  # inputs outside 0 to α
+
+
+class Converted(Model):
+    """A non-negative network for `optisim.fit`, which starts from `layers` and takes multiplicative steps."""
+
+    network: NonNegativeNetwork
+    layers: PyTree
+
+    @nn.compact
+    def __call__(self, inputs: Array) -> Any:
+        params = {name: self.param(name, lambda _, own: dict(own), layer) for name, layer in self.layers.items()}
+        return self.network.apply(params, inputs, warn=False)
+
+    def optimiser(self, network: Network, learning_rate: float) -> optax.GradientTransformation:
+        return multiplicative(learning_rate)
+
+    def arrays(self, network: Network, params: PyTree) -> dict[str, np.ndarray]:
+        return flatten_dict(jax.device_get(as_built(params)), sep="_")
 
 
 class Conversion(NamedTuple):
@@ -93,7 +117,7 @@ def convert(
     reader = SignedLayers(nn.meta.unbox(variables))
     signed = reader.read(model, calibration, call_options)
     network = NonNegativeNetwork(model, call_options)
-    _refuse_bare_products(signed, network, calibration)
+    _refuse_work_outside_layers(signed, network, reader.variables, calibration)
 
     def with_ceilings(ceilings: Mapping[str, np.ndarray]) -> PyTree:
         return {
@@ -121,7 +145,9 @@ def convert(
         sizes = [len(layer.kernel) - layer.state_size, layer.state_size]
         ceilings[name] = np.repeat(tops, sizes) if layer.state_size else tops[0]
 
-    params = rebalanced(with_ceilings(ceilings)) if rebalance else with_ceilings(ceilings)
+    params = with_ceilings(ceilings)
+    if rebalance:
+        params |= jax.jit(rebalanced)(params)  # in place, since jit sorts the layers
     outputs, report = measure(network, params, calibration)
     for ours, theirs in zip(jax.tree.leaves(outputs), jax.tree.leaves(expected), strict=True):
         if not np.abs(ours - theirs).max() <= 100 * jnp.finfo(theirs.dtype).eps ** 0.7 * (np.abs(theirs).max() + 1):
@@ -146,7 +172,7 @@ def apply_at_full_precision(model: nn.Module, variables: PyTree, inputs: Any, **
 
 def measure(network: NonNegativeNetwork, params: PyTree, inputs: Any) -> tuple[Any, dict[str, LayerReport]]:
     """The outputs for a batch, and what each layer's detectors and modulators saw."""
-    params = as_built(params)
+    params = jax.jit(as_built)(params)
 
     def watched(params: PyTree, inputs: Any) -> Any:
         def watch(name: str, x: Array, reading: Array) -> None:
@@ -214,12 +240,30 @@ def _probed_ranges(
     return _input_ranges(network, signed, inputs, lambda name, layer, x: _filled(layer, signed[name], x, values))
 
 
-def _refuse_bare_products(signed: Mapping[str, Signed], network: NonNegativeNetwork, inputs: Array) -> None:
-    """A matrix product outside any layer would pass through with its signs."""
+def _refuse_work_outside_layers(
+    signed: Mapping[str, Signed], network: NonNegativeNetwork, variables: PyTree, inputs: Array
+) -> None:
+    """A variable or a matrix product that is used outside any layer would pass through with its signs."""
 
     def zeros(name: str, layer: Any, x: Array) -> Array:
         return _filled(layer, signed[name], x, np.zeros(1))
 
-    program = str(jax.make_jaxpr(lambda x: run_with(zeros, network.model, x, network.call_options))(inputs))
+    def traced_with(kept: dict[tuple[str, ...], Array]) -> str:
+        run = partial(run_with, zeros, network.model, call_options=network.call_options, variables=unflatten_dict(kept))
+        return str(jax.make_jaxpr(run)(inputs))
+
+    try:
+        program = traced_with({})
+    except (KeyError, FlaxError):
+        # The model reads some variable itself. It is the one without which the model fails.
+        every = flatten_dict(variables)
+        for path in every:
+            try:
+                traced_with({other: value for other, value in every.items() if other != path})
+            except (KeyError, FlaxError):
+                raise OptisimError(
+                    f"cannot convert {'.'.join(path[1:])}: it is used outside its layer. {HOW_TO_TIE}"
+                ) from None
+        raise
     for product in (product for product in SIGNED_PRODUCTS if f"{product}[" in program):
         raise OptisimError(f"cannot convert {type(network.model).__name__}: it computes a {product} outside its layers")

@@ -3,19 +3,31 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import numpy as np
+from flax.linen.dtypes import promote_dtype
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, PyTree
 
 from optisim.errors import OptisimError
+from optisim.layers.convolution import convolve
 from optisim.layers.nonnegative import LINEAR_LAYERS, layer_name
 
 # Flax's own modules that only arrange other layers, or do nothing at inference.
 TRANSPARENT = (nn.Sequential, nn.RNN, nn.Bidirectional, nn.Dropout)
+HOW_TO_TIE = "To tie weights, call one layer twice"
+# The fields by which a layer can be made to compute something else, and their values that do not.
+PLAIN_HOOKS = {
+    "dot_general": (None, jax.lax.dot_general),
+    "dot_general_cls": (None,),
+    "conv_general_dilated": (None, jax.lax.conv_general_dilated, convolve),
+    "conv_general_dilated_cls": (None,),
+    "promote_dtype": (None, promote_dtype),
+}
 
 
 class Signed(NamedTuple):
@@ -78,8 +90,9 @@ class SignedLayers:
             if kind.__module__.startswith("flax.") and not isinstance(layer, TRANSPARENT):
                 raise OptisimError(f"cannot convert {name}: {kind.__name__} has no non-negative form")
             return call(*args, **kwargs)
-        if not any(kind.__call__ is base.__call__ for base in LINEAR_LAYERS) and not isinstance(layer, nn.SimpleCell):
-            raise OptisimError(f"cannot convert {name}: {kind.__name__} changes what its base layer computes")
+        _refuse_customised(layer)
+        if not self._own(layer).keys() & {"kernel", "i"}:  # a recurrent cell's input layer is "i"
+            raise OptisimError(f"cannot convert {name}: its kernel is not its own. {HOW_TO_TIE}")
 
         self.used.add(layer.path)
         self.layers.setdefault(name, self._weights(layer))
@@ -115,6 +128,17 @@ class SignedLayers:
             self._refuse_unfolded()
             self.pending = _Pending(name, scale, offset)
         return output
+
+
+def _refuse_customised(layer: nn.Module) -> None:
+    """Only the kernel and bias are carried over, and a small change to their use would pass the check of outputs."""
+    name, kind = layer_name(layer), type(layer)
+    own_classes = takewhile(lambda base: base not in LINEAR_LAYERS, kind.__mro__)
+    if any({"__call__", "param"} & vars(own).keys() for own in own_classes if not own.__module__.startswith("flax.")):
+        raise OptisimError(f"cannot convert {name}: {kind.__name__} changes what its base layer computes")
+    for hook, plain in PLAIN_HOOKS.items():
+        if getattr(layer, hook, None) not in plain:
+            raise OptisimError(f"cannot convert {name}: its own {hook} has no non-negative form")
 
 
 def _fold_forward(norm: _Pending, layer: Any, weights: Signed) -> Signed:
