@@ -71,5 +71,10 @@ class PoweredBanks(WeightBanks):
             )
 
     @property
+    def light_um(self) -> float:
+        """The wavelength for the energy of a photon."""
+        return float(self.channel_um.mean())
+
+    @property
     def core_inputs(self) -> int:
         return self.core_buses * self.rings

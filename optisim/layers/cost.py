@@ -161,7 +161,7 @@ def _powers_mw(chip: PoweredBanks, load: Load, parts: Counter[str], photons: flo
     """With all of the layer's tiles at work."""
     # Every weight takes its share of a laser's light, through a tree of splitters.
     loss_db = chip.link_loss_db + SPLITTER_DB * math.log2(max(1, load.inputs * load.neurons / parts["laser"]))
-    detected_mw = load.inputs * load.neurons * photons * photon_energy_pj(chip.channel_um.mean()) * chip.rate_ghz
+    detected_mw = load.inputs * load.neurons * photons * photon_energy_pj(chip.light_um) * chip.rate_ghz
     lasers_mw = parts["laser"] * chip.laser_mw or detected_mw * 10 ** (loss_db / 10) / chip.wall_plug_efficiency
     bits_in, bits_out = (_option(chip, name) or USUAL_BITS for name in ("input_bits", "output_bits"))
     faster = chip.rate_ghz / USUAL_RATE_GHZ

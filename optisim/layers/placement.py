@@ -1,9 +1,9 @@
 """Which of a program's products go on banks, under which names, and how each becomes a plain matrix product."""
 
 import math
-import os
 import re
 from collections.abc import Callable, Collection, Mapping
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import jax
@@ -131,7 +131,8 @@ def place(
     matrices, layers, matched = dict[str, Matrix](), dict[str, Layer](), set[str]()
     for uses in alike.values():
         first, members = Matrix(uses).first, _members(Matrix(uses).first)
-        shared = os.path.commonprefix([member.split("/")[:-1] for member in members])  # noqa: PTH118, RUF100
+        levels = zip(*(member.split("/")[:-1] for member in members), strict=False)
+        shared = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels)]
         name = "/".join([*shared, "+".join(member.split("/", len(shared))[-1] for member in members)])
         name = next(new for i in range(1, len(layers) + 2) if (new := name + f"#{i}" * (i > 1)) not in layers)
         asked = {

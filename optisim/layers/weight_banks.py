@@ -234,7 +234,7 @@ class WeightBanks(RingDesign):
     def targets(
         self, kernel: Array, *, trained_gain: bool = False
     ) -> tuple[Float[Array, "banks rings"], Float[Array, "banks 1"]]:
-        """The ring weights for a signed kernel, and each bank's gain, which has a gradient if it is a `trained_gain`."""
+        """The ring weights for a signed kernel, and each bank's gain. Only a `trained_gain` has a gradient."""
         banks, step = self.to_banks(kernel), 2 / 2**self.weight_bits
         if not self.scale_weights:
             banks = rounded(banks, step)

@@ -70,7 +70,10 @@ def _on_optics(study: Study, run: Run) -> None:
         ("attenuators", "non-negative, attenuators"),
     ):
         network = run.network.changed(overrides={"optics": optics})
-        measured, devices = drawn_metric(network, run.params, test), network.model.power(network, run.params)
+        measured, devices = (
+            drawn_metric(network, run.params, test),
+            network.model.measurements(network, run.params, test),
+        )
         quiet, *noisy = (float(measured(run.config.test_key[None], detector_noise=noise)[0]) for noise in (0, *NOISE))
         counts = devices["devices"]
         ours = f"{percent(quiet)}; {counts['ring']:,} weights, {counts['detector']:,} detectors"

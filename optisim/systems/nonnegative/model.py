@@ -1,16 +1,18 @@
 """Train a signed network, convert it, and go on training it without signs."""
 
 from collections import Counter
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from optisim.data import Split
-from optisim.layers.nonnegative import NonNegativeNetwork, signed_bias, two_rail_layer, warn_clipped
+from optisim.layers.cost import Cost, Load, cost_of
+from optisim.layers.nonnegative import FIXED, NonNegativeNetwork, as_built, rebalanced, warn_clipped
 from optisim.learning.batches import in_batches
 from optisim.learning.loop import Problem
 from optisim.learning.model import Inventory, Model, count_values
@@ -20,7 +22,6 @@ from optisim.learning.nonnegative import LayerReport, apply_at_full_precision, c
 from optisim.learning.trainer import Trained, Trainer
 from optisim.systems.nonnegative.optics import CALIBRATION_IMAGES, TwoRailNetwork
 from optisim.systems.nonnegative.settings import NonNegativeSettings
-from optisim.systems.power import device_counts
 
 
 class NonNegativeModel(Model):
@@ -51,7 +52,8 @@ class NonNegativeModel(Model):
     def start(self, trainer: Trainer) -> PyTree:
         """The untrained network, converted."""
         initial = self.signed_network(trainer).initial_params()
-        _, layers, report = convert(self.optics.signed, {"params": initial}, trainer.sample[:CALIBRATION_IMAGES])
+        sample = trainer.sample[:CALIBRATION_IMAGES]
+        _, layers, report = convert(self.optics.signed, {"params": initial}, sample, rebalance=False)
         return {"layers": layers, **_full_scales(report)}
 
     def first_problem(self, trainer: Trainer) -> Problem | None:
@@ -64,7 +66,7 @@ class NonNegativeModel(Model):
         config, signed, test = self.settings, self.optics.signed, trainer.data.test
         sample, problem, metrics = trainer.sample[:CALIBRATION_IMAGES], self.first_problem(trainer), {}
         params = problem.solve(trainer.checkpoints) if problem else self.signed_network(trainer).initial_params()
-        rails, layers, converted = convert(signed, {"params": params}, sample)
+        rails, layers, converted = convert(signed, {"params": params}, sample, rebalance=False)
         if problem:
             exact = jax.jit(partial(apply_at_full_precision, signed))
             before = in_batches(partial(exact, {"params": params}), test.inputs)
@@ -81,49 +83,39 @@ class NonNegativeModel(Model):
         return Trained({"layers": layers, **_full_scales(report)}, metrics | ranges)
 
     def problem_without_signs(self, trainer: Trainer, params: PyTree, epochs: int) -> Problem:
-        """Training of the converted layers.
+        """Training of the converted layers, which are given and returned as they would be built."""
+        config, network = self.settings, trainer.network
+        layers = rebalanced(params["layers"]) if config.rebalance else params["layers"]
 
-        In the paper's update, a step in W⁻ also moves the response by α times its sum, which swamps the signal. With
-        `rebalance` the trained bias is the signed one, as two non-negative parts, and b′ and c follow from it.
-        """
-        config, layers, network = self.settings, params["layers"], trainer.network
-
-        def trained_part(layer: PyTree) -> PyTree:
-            rails, bias = {name: layer[name] for name in ("direct", "inverted")}, signed_bias(layer)
-            if not config.rebalance:
-                return rails | {"bias": layer["bias"]}
-            # Neither part starts at zero, where the multiplicative update would hold it.
-            return rails | {"raising": jnp.maximum(bias, 0) + 0.05, "lowering": jnp.maximum(-bias, 0) + 0.05}
-
-        def whole(name: str, part: PyTree) -> PyTree:
-            if not config.rebalance:
-                return layers[name] | part
-            bias = part["raising"] - part["lowering"]
-            return two_rail_layer(part["direct"], part["inverted"], bias, layers[name]["ceiling"])
+        def whole(trained: PyTree) -> PyTree:
+            return params | {"layers": as_built({name: layers[name] | parts for name, parts in trained.items()})}
 
         clips = config.update == "clipped"
         optimiser = clipped_sgd(config.outer_rate) if clips else multiplicative(config.outer_rate, config.inner_rate)
         exact = network.changed(overrides={"optics": "ideal"}) if config.optics.endswith("rings") else network
         return trainer.problem(
-            {name: trained_part(layer) for name, layer in layers.items()},
-            build=lambda trained: params | {"layers": {name: whole(name, part) for name, part in trained.items()}},
+            {name: {part: layer[part] for part in layer if part not in FIXED} for name, layer in layers.items()},
+            build=whole,
             changes={"epochs": epochs},
             optimiser=optimiser,
             validate=partial(exact.validate, split=trainer.data.validation),
             stage="non-negative",
         )
 
-    def power(self, network: Network, params: PyTree) -> Metrics:
-        """Two rails double the weights and modulators. An attenuator is given a tuned ring's power."""
-        optics = network.settings_of(network.order[0]).optics
-        sizes = [(layer["direct"][..., 0].size, layer["direct"].shape[-1]) for layer in params["layers"].values()]
-        rails = 1 if optics == "balanced-rings" else 2
-        counts = Counter(device_counts(self.settings, [(rails * inputs, neurons) for inputs, neurons in sizes]))
-        if optics in ("ideal", "attenuators"):
-            # In free space one detector gathers all of a neuron's light.
-            counts["ring"] = sum(2 * inputs * neurons for inputs, neurons in sizes)
-            counts["detector"] = counts["amplifier"] = counts["adc"]
-        return self.settings.power_metrics(counts, self.optics.positions)
+    def cost(self, network: Network, params: PyTree, heater_mw: Mapping[str, Any]) -> Cost:
+        """With each layer's heater powers, where they matter. Two rails double the weights and the modulators.
+
+        Attenuators, and ideal optics, are a passive mask in free space, behind which one detector serves a neuron.
+        """
+        config, loads = network.settings_of(network.order[0]), []
+        rails, (height, width) = 1 if config.optics == "balanced-rings" else 2, self.image_shape[:2]
+        for name, layer in params["layers"].items():
+            depth, is_recurrent = int(name.partition("_")[2]) if name.startswith("Conv") else 0, "Cell" in name
+            uses = (height >> depth) * (width >> depth) if layer["direct"].ndim == 4 else height if is_recurrent else 1
+            inputs, neurons = rails * layer["direct"][..., 0].size, layer["direct"].shape[-1]
+            loads.append(Load(inputs, neurons, uses, float(heater_mw.get(name, 0)), visits=uses if is_recurrent else 1))
+        activations = sum(load.neurons * load.vectors for load in loads)
+        return cost_of(config, loads, 0, activations, passive=not config.optics.endswith("rings"))
 
     def measurements(self, network: Network, params: PyTree, test: Split) -> Metrics:
         clipped: Counter[str] = Counter()
@@ -134,13 +126,13 @@ class NonNegativeModel(Model):
                 clipped.update(jax.tree.map(int, counts))
             warn_clipped(clipped)
         light = super().measurements(network, params, test)
-        return {"clipped_inputs": clipped.total(), **self.power(network, params), **light}
+        on_rings = network.prepared(params).get("on_rings", {})
+        cost = self.cost(network, params, {name: layer["heater_mw"] for name, layer in on_rings.items()})
+        return {"clipped_inputs": clipped.total(), **cost.metrics(), **light}
 
     def inventory(self, network: Network, params: PyTree) -> Inventory:
         trained = [layer[name] for layer in params["layers"].values() for name in ("direct", "inverted", "bias")]
-        power = self.power(network, params)
-        names = {} if self.settings.optics.endswith("rings") else {"ring": "attenuator"}
-        return Inventory(count_values(trained), 0, {names.get(k, k): n for k, n in power["devices"].items()}, power)
+        return Inventory(count_values(trained), 0, self.cost(network, params, {}).devices)
 
 
 def _full_scales(report: dict[str, LayerReport]) -> PyTree:

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 
 from optisim.layers.nonnegative import NonNegativeNetwork, signed_bias, two_rail_layer
 from optisim.layers.optics import PHOTONS, Imperfection, Optics
-from optisim.layers.ring_chip import RingChip
 from optisim.layers.tallies import tallied, tally
+from optisim.layers.weight_banks import WeightBanks
 from optisim.output.figures import panels, show
 from optisim.output.tables import long_table
 from optisim.physics.numerics import is_on, matmul
@@ -103,7 +103,7 @@ class TwoRailNetwork(Optics):
     def prepared(self, params: PyTree) -> PyTree:
         """Add the weights as calibrated rings realise them. That is too slow for training, which uses exact ones."""
         on_rings = {"drop-rings": on_drop_ports, "balanced-rings": on_balanced_banks}.get(self.current.optics)
-        chip = self.current.part(RingChip)
+        chip = self.current.part(WeightBanks)
         return params | ({"on_rings": on_rings(jax.device_put(params["layers"]), chip)} if on_rings else {})
 
     def _as_made(self, params: PyTree) -> tuple[PyTree, dict[str, Array]]:

@@ -1,24 +1,25 @@
 """The settings of a non-negative network."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Literal
 
 from optisim.errors import OptisimError
+from optisim.layers.chip_parts import PoweredBanks
 from optisim.layers.detector import Detector
-from optisim.layers.ring_chip import RingChip
+from optisim.layers.weight_banks import WeightBanks
 from optisim.learning.config import Config
 from optisim.learning.loop import MAX_EPOCHS
 from optisim.settings import Need, imperfection, setting
 from optisim.systems.nonnegative.signed import Activation, Architecture
 from optisim.systems.nonnegative.weights import DROP_FLOOR
-from optisim.systems.power import PowerTable
 
 Weights = Literal["ideal", "attenuators", "drop-rings", "balanced-rings"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class NonNegativeSettings(PowerTable, RingChip, Detector, Config):
+class NonNegativeSettings(PoweredBanks, Detector, Config):
     """An MLP, CNN or RNN with no negative weight, bias or signal."""
 
     subjects = {
@@ -65,14 +66,30 @@ class NonNegativeSettings(PowerTable, RingChip, Detector, Config):
         if self.optics == "drop-rings" and self.weight_range <= DROP_FLOOR:
             raise OptisimError(f"weight_range must be above {DROP_FLOOR}, the darkest that a drop port is set to")
 
+    def check_effects(self) -> None:
+        super().check_effects()
+        self.check_rate()
+
+    @property
+    def linewidth_ghz(self) -> float:
+        return super().linewidth_ghz if self.optics.endswith("rings") else math.inf
+
+    @property
+    def light_um(self) -> float:
+        return super().light_um if self.optics.endswith("rings") else self.wavelength_um
+
     def needs(self) -> Iterator[Need]:
         yield from super().needs()
         yield "extinction_db attenuator_bits", self.optics == "attenuators", "optics is attenuators"
         yield "bus_um channel_spacing heater_crosstalk", self.rings > 1, "a bank has several rings"
         yield "drift_um_per_k", self.drift_k or self.crosstalk_matrix.unit == "K/mW", "there is drift_k"
         yield "weight_bits scale_weights", self.optics == "balanced-rings", "optics is balanced-rings"
-        chip = " ".join(field.name for field in fields(RingChip))
-        yield chip, self.optics.endswith("rings"), "optics is drop-rings or balanced-rings"
+        chip = " ".join(field.name for field in fields(WeightBanks))
+        yield (
+            f"{chip} cores core_buses core_neurons reload_us inputs_per_load ring_mw",
+            self.optics.endswith("rings"),
+            "optics is drop-rings or balanced-rings",
+        )
         yield "inner_rate", self.update == "multiplicative", "update is multiplicative"
         yield "fine_tune_epochs learning_rate", not self.from_scratch, "a signed network is trained first"
         without_signs = self.from_scratch or self.fine_tune_epochs

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from optisim.layers.microring import layer_number, report_unreached
+from optisim.layers.chip_program import layer_number
 from optisim.layers.nonnegative import signed_bias, two_rail_layer
-from optisim.layers.ring_chip import RingChip
+from optisim.layers.on_banks import report_unreached
+from optisim.layers.weight_banks import WeightBanks
 from optisim.physics.numerics import rounded
 
 # A drop port cannot go dark, since the neighbouring rings drop some of every channel.
@@ -36,24 +37,28 @@ def on_attenuators(params: PyTree, extinction_db: float, bits: int) -> PyTree:
     return _on_both_rails(params, floor, lambda _, wanted: floor + rounded(wanted - floor, (1 - floor) / (2**bits - 1)))
 
 
-def on_drop_ports(params: PyTree, chip: RingChip) -> PyTree:
-    """Calibrated ring banks that are read at the drop port alone."""
+def on_drop_ports(params: PyTree, chip: WeightBanks) -> PyTree:
+    """Calibrated ring banks that are read at the drop port alone. Each layer also gets the sum of its `heater_mw`."""
+    heater_mw = {}
 
     def transmit(name: str, wanted: Array) -> Array:
         target = chip.to_banks(chip.weight_range * wanted, fill=DROP_FLOOR)
         programmed = chip.program(target, chip.scatter_rad(len(target), layer_number((name,))), balanced=False)
-        report_unreached(name, programmed)
+        report_unreached(name, programmed.unreached)
+        heater_mw[name] = programmed.heater_mw.sum()
         return chip.from_banks(programmed.weights, wanted.shape) / chip.weight_range
 
-    return _on_both_rails(params, DROP_FLOOR / chip.weight_range, transmit)
+    realised = _on_both_rails(params, DROP_FLOOR / chip.weight_range, transmit)
+    return {name: layer | {"heater_mw": heater_mw[name]} for name, layer in realised.items()}
 
 
-def on_balanced_banks(params: PyTree, chip: RingChip) -> PyTree:
+def on_balanced_banks(params: PyTree, chip: WeightBanks) -> PyTree:
     """The signed network on banks with balanced detectors, written back in two-rail form to run the same way."""
     realised = {}
     for name, layer in params.items():
         kernel, programmed = chip.realise(layer["direct"] - layer["inverted"], layer_number((name,)))
-        report_unreached(name, programmed)
+        report_unreached(name, programmed.unreached)
         direct, inverted = jnp.maximum(kernel, 0), jnp.maximum(-kernel, 0)
         realised[name] = two_rail_layer(direct, inverted, signed_bias(layer), layer["ceiling"])
+        realised[name]["heater_mw"] = programmed.heater_mw.sum()
     return realised
