@@ -14,6 +14,7 @@ BENCHMARKS = (
     "pillar_mask",
     "lightfield_step",
     "microring_bank",
+    "chip_step",
     "nonnegative_inference",
     "percolation_rate",
     "size_scaling",

@@ -72,7 +72,7 @@ def _train(args: argparse.Namespace) -> None:
         folder = folder_to_resume(RunFolder(args.out or latest_folder(args.system))) if args.resume else None
         if folder and folder.started and not args.preset:
             settings = folder.config() | settings
-        config = config_type.from_file(args.preset or "quick", {**given.usual_settings, **settings}, flags)
+        config = config_type.from_file(args.preset or "quick", settings, flags, **given.usual_settings)
     run = train_given(config, given, args.out, resume=args.resume, overwrite=args.overwrite, pictures=args.pictures)
     if devices.leads():
         _print_metrics(run.metrics)

@@ -15,6 +15,7 @@ from references import central_difference, relative_error
 import optisim
 from optisim import MicroringConfig, OptisimError
 from optisim.data import Split
+from optisim.layers.chip_program import Call
 from optisim.layers.conditions import Conditions
 from optisim.layers.convolution import convolve
 from optisim.layers.microring import OnBanks, RingConv, RingDense, convert, count_unreached
@@ -195,7 +196,7 @@ def test_rings_run_in_a_scan_and_unreached_weights_are_counted_with_no_callback(
     # Loss keeps a ring's weight below 0.938, so of these only the two at +1 are out of reach.
     kernel, chip = np.float32([[1, -0.5], [1, -0.5], [0, 0]]), RingChip(rings=1, weight_range=0.95)
     x, own = rng.random((2, 4, 3), np.float32), {"kernel": kernel, "bias": np.zeros(2, np.float32)}
-    variables, on_banks = {"params": {"dense": own}}, OnBanks(Recurrent(), chip)
+    variables, on_banks = {"params": {"dense": own}}, OnBanks(Recurrent(), chip, Call.of(None, (), {}))
     with pytest.warns(RuntimeWarning, match="dense: calibration did not reach 2 weights"):
         outputs = on_banks.apply(variables, x)
     assert relative_error(outputs, Recurrent().apply(variables, x)) < 0.02

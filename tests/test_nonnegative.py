@@ -271,10 +271,9 @@ def test_batch_normalisation_is_not_blamed_where_there_is_none():
 
 
 @pytest.mark.parametrize("optics", ["drop-rings", "balanced-rings"])
-def test_a_run_on_rings_warns_of_unreached_weights(monkeypatch, few_digits, optics):
-    # Heaters this weak cannot undo the scatter.
-    monkeypatch.setattr(optisim.systems.nonnegative.optics, "RingChip", lambda: RingChip(rings=1, heater_bias_mw=0.01))
-    network, data = build(NonNegativeConfig.preset(data=few_digits, image_side=4, hidden=[2], optics=optics))
+def test_a_run_on_rings_warns_of_unreached_weights(few_digits, optics):
+    weak = {"rings": 1, "heater_bias_mw": 0.01}  # such heaters cannot undo the scatter
+    network, data = build(NonNegativeConfig.preset(data=few_digits, image_side=4, hidden=[2], optics=optics, **weak))
     layer = two_rail_layer(jnp.ones((16, 2)), jnp.zeros((16, 2)), jnp.zeros(2), jnp.ones(()))
     last = two_rail_layer(jnp.ones((2, 10)), jnp.zeros((2, 10)), jnp.zeros(10), jnp.ones(()))
     layers = {"Dense_0": layer, "Dense_1": last}

@@ -15,7 +15,7 @@ from own_devices import Filters
 
 from optisim import OptisimError
 from optisim.hardware.camera import Camera
-from optisim.layers.ring_chip import RingChip
+from optisim.layers.chip_parts import PoweredBanks
 from optisim.learning.config import SYSTEMS
 from optisim.learning.light import light_needed
 from optisim.learning.loop import Optimisation
@@ -230,7 +230,7 @@ def test_no_setting_is_ignored_and_each_has_an_effect_somewhere(system, tiny):
     found = [verdicts(tiny(system, **changes), fields) for changes in [SIMULATED.get(system, {}), *[RIG] * has_rig]]
     waiting = [field for field in fields if all(one[field.name] == "refused" for one in found)]
     if system == "nonnegative":  # its rings are the microring system's, and are slow to calibrate
-        waiting = [field for field in waiting if field.name not in RingChip.names()]
+        waiting = [field for field in waiting if field.name not in PoweredBanks.names()]
     for changes in DESIGNS[system][1]:
         here = verdicts(tiny(system, **changes), waiting)
         waiting = [field for field in waiting if here[field.name] == "refused"]

@@ -67,6 +67,8 @@ def rings(x):
         microring.all_pass(x, 0.04, 0.99),
         microring.add_drop(x, *ring),
         microring.detuning_for(microring.ring_weight(0.02 + 0.1 * x, *ring), *ring),
+        microring.lorentzian_detuning(x - 0.5, *ring),
+        microring.with_implicit_gradient(bank, tuning[None]),
         microring.balanced_voltage(x, x**2),
         microring.bank_fields(bank, tuning),
         microring.solve_tuning(bank, microring.bank_weights(bank, tuning), tuning + 0.005),

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Collection
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -149,8 +149,9 @@ class ChipProgram(Rewriter):
         )
         if not self.draw.has(*SIGNAL_ERRORS):
             return placement.exact(product, operands)
-        for number in (list(self.name_at).index(place.site), *place.steps.values()):
-            key = jax.random.fold_in(key, number)
+        key = reduce(
+            jax.random.fold_in, place.steps.values(), jax.random.fold_in(key, list(self.name_at).index(place.site))
+        )
         return placement.as_matrix_product(
             product, operands, partial(detected_sums, self.draw, key, gain=gain, fast=fast)
         )

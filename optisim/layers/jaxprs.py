@@ -113,7 +113,7 @@ class Rewriter:
             return jax.lax.switch(operands[0], branches, state, *operands[1:])
         if not kind.startswith(CALLS):
             raise OptisimError(f"cannot follow the layers inside a {kind}")
-        call = partial(self.run, body_of(equation), place)
+        call: Callable[..., Any] = partial(self.run, body_of(equation), place)
         if kind.startswith("custom"):
             return self._with_own_gradient(equation, operands, *call(state, *jax.lax.stop_gradient(operands)))
         if kind.startswith(("remat", "checkpoint")):
@@ -147,8 +147,9 @@ class Rewriter:
         def part(number: int, name: str, constants: list[Any], loop: Any) -> Any:
             return self.run(params[name], place.in_step(loop[2]).at(number), loop[1], *constants, *loop[0])
 
+        start: Any = operands[last:], state, 0
         return jax.lax.while_loop(
             lambda loop: part(0, "cond_jaxpr", operands[:first], loop)[0][0],
             lambda loop: (*part(1, "body_jaxpr", operands[first:last], loop), loop[2] + 1),
-            (operands[last:], state, 0),
+            start,
         )[:2]

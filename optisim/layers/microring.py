@@ -16,7 +16,7 @@ from optisim.layers.chip_program import Call
 from optisim.layers.convolution import convolve
 from optisim.layers.on_banks import OnBanks, count_unreached
 from optisim.layers.placement import AS_ASKED
-from optisim.layers.products import TWO_SIGNALS
+from optisim.layers.products import NO_WEIGHT, TWO_SIGNALS
 from optisim.layers.ring_chip import RingChip
 from optisim.memory import require_memory
 
@@ -65,14 +65,15 @@ def convert(
         raise OptisimError(f"the model must be a Flax module or a function f(variables, x), not {model!r:.60}")
     chip = RingChip() if chip is None else chip.part(RingChip)
     chip.check_rate()
-    only, digital = (
-        names if names is None else (names,) if isinstance(names, str) else tuple(names) for names in (only, digital)
-    )
     variables = jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, variables)
-    converted = OnBanks(model, chip, Call.of(variables, args, kwargs), only, digital or ())
+    converted = OnBanks(
+        model, chip, Call.of(variables, args, kwargs), None if only is None else _names(only), _names(digital)
+    )
     if not (weights := sum(layer.weights for layer in converted.layers if layer.optical)):
         raise OptisimError("the model has no product of a weight with a signal to put on banks")
-    for layer in (layer for layer in converted.layers if layer.why_digital not in ("", AS_ASKED, TWO_SIGNALS)):
+    for layer in (
+        layer for layer in converted.layers if layer.why_digital not in ("", AS_ASKED, TWO_SIGNALS, NO_WEIGHT)
+    ):
         say(f"{layer.name} stays digital, since {layer.why_digital}")
     require_memory(BYTES_PER_WEIGHT * weights, f"calibrating {weights:,} weights", "leave some layers digital")
     converted = converted.solved(variables)
@@ -83,6 +84,10 @@ def convert(
                 f"{jnp.abs(banks.miss).max():.2g} off): lower weight_range, or raise channel_spacing or heater_bias_mw"
             )
     return converted
+
+
+def _names(names: str | Collection[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def _on_banks(

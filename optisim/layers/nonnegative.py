@@ -167,7 +167,7 @@ def signed_bias(layer: Mapping[str, Array]) -> Array:
 
 @jax.tree_util.register_pytree_with_keys_class
 class _Rebalanced(dict):
-    """A rebalanced layer's trained parts. Its `bias` (b′) and `shift` (c) can be read too, as they follow from those."""
+    """A rebalanced layer's trained parts. Its `bias` (b′) and `shift` (c) can be read too, and follow from those."""
 
     def __missing__(self, part: str) -> Array:
         return as_built({"": dict(self)})[""][part]

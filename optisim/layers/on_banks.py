@@ -205,7 +205,7 @@ def _outputs(program: ChipProgram, solution: Array | None) -> tuple[PyTree, dict
     return program.outputs_on_chip(banks), unreached
 
 
-def _fast_outputs(program: ChipProgram, solution: None) -> tuple[PyTree, dict[str, Array]]:
+def _fast_outputs(program: ChipProgram, solution: Array | None) -> tuple[PyTree, dict[str, Array]]:
     return program.outputs_on_chip(None), {}
 
 

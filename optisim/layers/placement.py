@@ -79,13 +79,11 @@ class Matrix(NamedTuple):
 
     @property
     def values(self) -> Float[Array, "inputs neurons"]:
-        return jnp.transpose(jnp.asarray(self.array, float), np.concatenate(self._order).astype(int)).reshape(
-            self.shape
-        )
+        return jnp.transpose(jnp.asarray(self.array, float), [*self._order[0], *self._order[1]]).reshape(self.shape)
 
     def as_weights(self, matrix: Float[Array, "inputs neurons"]) -> Array:
         """The inverse of `values`."""
-        order = np.concatenate(self._order).astype(int)
+        order = [*self._order[0], *self._order[1]]
         return matrix.reshape([jnp.shape(self.array)[axis] for axis in order]).transpose(np.argsort(order))
 
 
@@ -113,7 +111,7 @@ def _members(product: Product) -> list[str]:
         return ["/".join(path) or "weights" for path in modules]
     # A scope starts with the model's class, and has a part for each transformation and each einsum.
     parts = (re.sub(r"\..*|^\w*\(|\)$", "", part) for part in product.scope.split("/")[1:] if "->" not in part)
-    return ["/".join(dict.fromkeys(filter(None, parts))) or "product"]
+    return ["/".join([*dict.fromkeys(filter(None, parts)), "product"])]
 
 
 def place(

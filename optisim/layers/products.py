@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array
 
 from optisim.layers.jaxprs import CALLS, Site, bind, body_of, equations_in, scan_parts, walk
 
 PRODUCTS = ("dot_general", "conv_general_dilated")
 CLOSED_OVER = ("constant",)
-TWO_SIGNALS = "both factors are signals"
+TWO_SIGNALS, NO_WEIGHT = "both factors are signals", "its matrix is made by the program, and is no weight"
 # Equations that only move, copy or label numbers, and so are no digital operation.
 MOVES = {
     *("broadcast_in_dim", "concatenate", "convert_element_type", "copy", "dynamic_slice", "dynamic_update_slice"),
@@ -136,18 +135,18 @@ class Survey:
                 break
             carry = [new and old for old, new in zip(carry, after, strict=False)]
 
-        def step(before: list[Any], inputs: list[Any]) -> tuple[list[Any], dict[Site, Array]]:
+        def step(before: list[Any], inputs: list[Any]) -> tuple[list[Any], dict[Site, Any]]:
             after, inner = follow(before, inputs)
             varying.update({at: each for at, each in inner.items() if each.weights and not found[at].weights})
             same_kind = [
                 old and Known(new.value, old.sources, old.recipe) for old, new in zip(before, after, strict=False)
             ]
-            return same_kind, {at: inner[at].weights for at in varying}  # type: ignore[misc]
+            return same_kind, {at: inner[at].weights for at in varying}
 
         by_step = jax.lax.scan(step, carry, stacked, length=length, reverse=equation.params["reverse"])[1]
         return found | {
             at: each._replace(weights=by_step[at], loops=(site, *each.loops)) for at, each in varying.items()
-        }  # type: ignore[arg-type]
+        }
 
 
 def _constant(value: Any, is_literal: bool) -> Known:
@@ -167,7 +166,9 @@ def _as_product(equation: Any, operands: list[Known | None], scope: str, repeats
     kind, product = equation.primitive.name, Product(equation, scope, repeats)
     side = int(not operands[0])
     if kind == "mul" and operands[side] and operands[side].sources:  # type: ignore[union-attr]
-        is_matrix = all(equation.outvars[0].aval.size > variable.aval.size > 1 for variable in equation.invars)
+        # A matrix has an axis that it shares with the signal, and one of its own.
+        axes = zip(equation.invars[side].aval.shape, equation.invars[1 - side].aval.shape, strict=False)
+        is_matrix = len({theirs > 1 for own, theirs in axes if own > 1}) == 2
         return product._replace(why_digital="it is written as a broadcast product: use @") if is_matrix else None
     if kind.startswith("ragged_dot"):
         return product._replace(why_digital="its rows choose their own weights")
@@ -177,7 +178,7 @@ def _as_product(equation: Any, operands: list[Known | None], scope: str, repeats
     if not weights:
         why = TWO_SIGNALS
     elif not weights.sources:
-        why = "its matrix is made by the program, and is no weight"
+        why = NO_WEIGHT
     elif not all(jax.numpy.issubdtype(variable.aval.dtype, jax.numpy.floating) for variable in equation.invars):
         why = "its numbers are complex or whole"
     elif kind == "conv_general_dilated" and (side == 0 or params["batch_group_count"] > 1):

@@ -120,9 +120,10 @@ class ChipDraw(NamedTuple):
     def scatter_rad(self, layers: Layers) -> Float[Array, "banks rings"]:
         return jnp.concatenate([self.chip.scatter_rad(banks, layer ^ self.number) for layer, banks in layers])
 
-    def _couplings(self, *, as_calibrated: bool) -> list[Array]:
-        own = [self.sizes.get("coupling", each) * jnp.ones(self.chip.rings) for each in self.chip.couplings]
-        return own if as_calibrated else [each * (1 + self.size("coupling_error")) for each in own]
+    def _couplings(self, *, as_calibrated: bool) -> tuple[Array, Array]:
+        change = jnp.ones(self.chip.rings) + (0 if as_calibrated else self.size("coupling_error"))
+        to_input, to_drop = (self.sizes.get("coupling", each) * change for each in self.chip.couplings)
+        return to_input, to_drop
 
     def _bank(self, *, as_calibrated: bool) -> microring.Bank:
         coupling_in, coupling_drop = self._couplings(as_calibrated=as_calibrated)
@@ -172,9 +173,9 @@ class ChipDraw(NamedTuple):
         is_stepped = isinstance(bits, jax.Array) or bits < FINE_TUNING_BITS
         if not (self.has(*WEIGHT_ERRORS) or is_stepped):
             return target
-        designed, actual = ((*self._couplings(as_calibrated=own), chip.alpha) for own in (True, False))
-        detuning = chip.flanks(len(target)) * microring.lorentzian_detuning(target, *designed)
+        designed, actual = (self._couplings(as_calibrated=own) for own in (True, False))
+        detuning = chip.flanks(len(target)) * microring.lorentzian_detuning(target, *designed, chip.alpha)
         if is_stepped or self.has("crosstalk_error"):
             detuning = chip.driven_rad(chip.heaters_for(detuning), bits, self._heating_error())
         moved_rad = (1 - self.size("locking")) * self._drift_rad(layers)
-        return microring.ring_weight(detuning + moved_rad, *actual, lorentzian=True)
+        return microring.ring_weight(detuning + moved_rad, *actual, chip.alpha, lorentzian=True)

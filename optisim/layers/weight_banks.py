@@ -172,7 +172,7 @@ class WeightBanks(RingDesign):
                 missed = miss(other, pair[0])
                 return tries + 1, jnp.where(missed < least, other, best), jnp.minimum(missed, least)
 
-            start = jnp.asarray(0), pair[1], jnp.asarray(jnp.inf, pair[1].dtype)
+            start: Any = jnp.asarray(0), pair[1], jnp.asarray(jnp.inf, pair[1].dtype)
             return jax.lax.while_loop(lambda state: (state[0] < len(sides)) & (state[2] > REACHED), retry, start)[1]
 
         size = -(-len(target) // -(-len(target) // BANKS_AT_ONCE))  # equal batches, so that one program serves all

@@ -75,8 +75,11 @@ class Config(Training):
         return cls(**cls._as_fields({**cls.presets[name], **changes}), inherited=cls.presets[name])
 
     @classmethod
-    def from_file(cls, preset: str, file: Mapping[str, Any], flags: Mapping[str, Any]) -> Self:
-        """A preset under a file's settings under flags. A run's own `config.toml` carries what its preset gave it."""
+    def from_file(cls, preset: str, file: Mapping[str, Any], flags: Mapping[str, Any], **usual: Any) -> Self:
+        """A preset under a model's `usual` settings, a file's and flags. A run's own file carries its preset's."""
+        if usual:
+            config = cls.from_file(preset, {**usual, **file}, flags)
+            return dataclasses.replace(config, inherited={**config.inherited, **usual})  # type: ignore[attr-defined]
         if not file.keys() >= {"system", "data", "seed", "epochs", "schedule", "image_side", "validation_fraction"}:
             return cls.preset(preset, **{**file, **flags})
         file = cls.migrated(file) if file.keys().isdisjoint(cls.before_format_3) else file

@@ -162,7 +162,7 @@ class ConvertedModel(Model):
         return network.ask(network.order[0], "on_chip", {"params": network.split(params)[0]})
 
     def digital_metrics(self, network: Network, params: PyTree, test: Split, prefix: str) -> Metrics:
-        """The task's main metric without the chip."""
+        """The task's metrics without the chip."""
 
         def outputs(params: PyTree, inputs: Array) -> Array:
             variables, args, kwargs = self._call(network, params, inputs).arguments()
@@ -170,7 +170,7 @@ class ConvertedModel(Model):
 
         program = network.program("digital", outputs)
         found = in_batches(lambda batch: program(params, batch), test.inputs, network.images_at_once)
-        return dict([next(iter(network.measure(found, test.targets, prefix).items()))])
+        return network.measure(found, test.targets, prefix)
 
     def stages(self, trainer: Trainer) -> Trained:
         before = self.digital_metrics(trainer.network, self.start(trainer), trainer.data.test, "test_original_")

@@ -78,8 +78,8 @@ def fit(
     settings["data"] = source_name(data)
     folder = folder_to_resume(RunFolder(Path(out or latest_folder(ModelConfig.system))))
     given = Given(model, task, hardware, data if settings["data"] == IN_MEMORY else None).loaded()
-    stored = folder.config() if resume and folder.started else given.usual_settings
-    config = ModelConfig.from_file("quick", stored, settings)
+    stored = folder.config() if resume and folder.started else {}
+    config = ModelConfig.from_file("quick", stored, settings, **given.usual_settings)
     return train_given(config, given, out, resume=resume, overwrite=overwrite, pictures=pictures)
 
 

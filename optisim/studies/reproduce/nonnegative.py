@@ -70,14 +70,10 @@ def _on_optics(study: Study, run: Run) -> None:
         ("attenuators", "non-negative, attenuators"),
     ):
         network = run.network.changed(overrides={"optics": optics})
-        measured, devices = (
-            drawn_metric(network, run.params, test),
-            network.model.measurements(network, run.params, test),
-        )
+        measured, cost = drawn_metric(network, run.params, test), network.model.measurements(network, run.params, test)
         quiet, *noisy = (float(measured(run.config.test_key[None], detector_noise=noise)[0]) for noise in (0, *NOISE))
-        counts = devices["devices"]
-        ours = f"{percent(quiet)}; {counts['ring']:,} weights, {counts['detector']:,} detectors"
-        ours += f", {devices['power_mw'] / 1000:,.0f} W"
+        ours = f"{percent(quiet)}; {cost['optical_multiplications']:,} weights, {cost['energy_pj'] / 1000:,.0f} nJ, "
+        ours += f"{cost['latency_us']:.3g} µs (partly illustrative)"
         study.report(f"MLP on optics: {name}", DATA[0], ours)
         against_noise[name] = NOISE, noisy
     figure = curves(against_noise, xscale="log", xlabel="detector noise (share of full scale)", ylabel="test accuracy")
