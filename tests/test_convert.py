@@ -164,7 +164,7 @@ def test_noise_differs_at_each_step_of_a_loop(rng):
 @pytest.mark.slow
 def test_draws_follow_a_float64_bank_with_gradients_and_without_compiling_again(rng, x64):
     weights, x = {"w": rng.normal(size=(3, 2))}, np.eye(3)
-    chip, traces = RingChip(rings=3, tuning_bits=24, alternate_flanks=True), []
+    chip, traces = RingChip(rings=3, tuning_bits=24), []
     converted = convert(lambda weights, x: traces.append(1) or dense(weights, x), weights, x, chip=chip)
     gain = np.asarray(chip.targets(weights["w"])[1])
 
@@ -183,7 +183,7 @@ def test_draws_follow_a_float64_bank_with_gradients_and_without_compiling_again(
     np.testing.assert_allclose(on_chip((0.5, 0, 0.9)), expected(0.05, 0.04), atol=1e-4)
     assert len(traces) == count
     error, fast_error = (on_chip((0.1, 0, 0), fast=fast) - weights["w"] for fast in (False, True))
-    assert relative_error(fast_error, error) < 0.2 and np.all(error[:, 0] * error[:, 1] < 0)
+    assert relative_error(fast_error, error) < 0.2
 
     def loss(sizes):
         drawn = converted.draw(KEY, temperature_k=sizes[0], coupling=sizes[1], laser_noise=sizes[2])

@@ -82,9 +82,7 @@ class ChipProgram(Rewriter):
     @cached_property
     def targets(self) -> dict[str, tuple[Float[Array, "banks rings"], Float[Array, "banks 1"]]]:
         """Each layer's ring weights, and its banks' gains."""
-        return {
-            name: self.draw.chip.targets(matrix.values, trained_gain=True) for name, matrix in self.matrices.items()
-        }
+        return {name: self.draw.chip.targets(matrix.values) for name, matrix in self.matrices.items()}
 
     def _banks(self, *names: str) -> list[tuple[int, int]]:
         return [(layer_number((name,)), len(self.targets[name][0])) for name in names]
@@ -96,8 +94,7 @@ class ChipProgram(Rewriter):
 
     def solve(self) -> Float[Array, "banks rings"]:
         """Calibration's detunings, which depend on the weights and not on the draw."""
-        flanks = [self.draw.chip.flanks(len(target)) for target, _ in self.targets.values()]
-        return self.draw.solve(self._all_targets, np.concatenate(flanks))
+        return self.draw.solve(self._all_targets)
 
     def calibration(self, solution: Array | None) -> dict[str, Programmed]:
         banks = self._banks(*self.matrices)

@@ -145,10 +145,10 @@ class ChipDraw(NamedTuple):
             self.chip.heating_error(self.size("crosstalk_error"), self.number) if self.has("crosstalk_error") else None
         )
 
-    def solve(self, target: Float[Array, "banks rings"], flanks: Any) -> Float[Array, "banks rings"]:
+    def solve(self, target: Float[Array, "banks rings"]) -> Float[Array, "banks rings"]:
         """The detunings that calibration finds. They are alike on every chip, whose heaters then undo its scatter."""
         bank = self._bank(as_calibrated=True)
-        detuning = self.chip.solve(target, flanks, jax.lax.stop_gradient(bank))
+        detuning = self.chip.solve(target, jax.lax.stop_gradient(bank))
         return microring.with_implicit_gradient(bank, detuning) if "coupling" in self.sizes else detuning
 
     def program(self, target: Array, layers: Layers, detuning_rad: Array) -> Programmed:
@@ -174,7 +174,7 @@ class ChipDraw(NamedTuple):
         if not (self.has(*WEIGHT_ERRORS) or is_stepped):
             return target
         designed, actual = (self._couplings(as_calibrated=own) for own in (True, False))
-        detuning = chip.flanks(len(target)) * microring.lorentzian_detuning(target, *designed, chip.alpha)
+        detuning = -microring.lorentzian_detuning(target, *designed, chip.alpha)
         if is_stepped or self.has("crosstalk_error"):
             detuning = chip.driven_rad(chip.heaters_for(detuning), bits, self._heating_error())
         moved_rad = (1 - self.size("locking")) * self._drift_rad(layers)

@@ -68,9 +68,6 @@ class WeightBanks(RingDesign):
     programming: Literal["joint", "ring-by-ring"] = setting(
         "joint", "calibrate each bank as a whole, or each ring as if alone"
     )
-    alternate_flanks: bool = setting(
-        False, "tune every other bank to the red of its channels, so that a drift's errors cancel in a neuron's sum"
-    )
     weight_range: float = setting(0.8, "ring weight to which a bank's largest weight is scaled", above=0, at_most=1)
     weight_bits: float = setting(
         10.96, "precision of the weights: steps of 2/2^bits on [−1, 1]", at_least=1, at_most=24
@@ -145,20 +142,14 @@ class WeightBanks(RingDesign):
         drift = self.shift_rad(self.drift_k * self.drift_um_per_k)
         return microring.bank_weights(self.bank(), detuning + drift, balanced=balanced)
 
-    def flanks(self, banks: int) -> Float[np.ndarray, "banks 1"]:
-        """The sign of each bank's detunings. A ring gives a weight on either side of its channel."""
-        return np.where(self.alternate_flanks & (np.arange(banks) % 2 == 1), 1.0, -1.0)[:, None]
-
-    def solve(
-        self, target: Float[Array, "banks rings"], flanks: Any, bank: microring.Bank, *, balanced: bool = True
-    ) -> Float[Array, "banks rings"]:
-        """The detunings, on these flanks if it can, at which a `bank` of this design comes nearest the targets."""
+    def solve(self, target: Float[Array, "banks rings"], bank: microring.Bank, *, balanced: bool = True) -> Array:
+        """The detunings at which a `bank` of this design comes nearest the targets."""
         alone = microring.detuning_for(target, bank.coupling_in, bank.coupling_drop, self.alpha, balanced=balanced)
         halfway = np.pi * self.linewidths_apart / self.finesse
-        alone = flanks * jnp.where(jnp.isnan(alone), jnp.where(target > 0.5, 0, halfway), jnp.minimum(alone, halfway))
+        alone = -jnp.where(jnp.isnan(alone), jnp.where(target > 0.5, 0, halfway), jnp.minimum(alone, halfway))
         if self.programming == "ring-by-ring":
             return alone
-        # Banks that stall try again with their rings on other sides.
+        # A ring gives a weight on either side of its channel. Banks that stall try other sides.
         alternate = (-1.0) ** np.arange(self.rings)
         sides = jnp.asarray(np.stack([np.ones(self.rings), -np.ones(self.rings), -alternate, alternate]))
 
@@ -193,9 +184,7 @@ class WeightBanks(RingDesign):
         """
         require_shape("target", target, len(target), self.rings)
         bank, target = self.bank(), jax.lax.stop_gradient(jnp.asarray(target, float))
-        heater_mw = self.heaters_for(
-            self.solve(target, self.flanks(len(target)), bank, balanced=balanced) - scatter_rad
-        )
+        heater_mw = self.heaters_for(self.solve(target, bank, balanced=balanced) - scatter_rad)
         reached = microring.bank_weights(bank, self.detuning_rad(heater_mw, scatter_rad), balanced=balanced)
         return Programmed(heater_mw, self.weights_at(heater_mw, scatter_rad, balanced=balanced), reached - target)
 
@@ -231,15 +220,12 @@ class WeightBanks(RingDesign):
     def from_banks(self, banks: Float[Array, "banks rings"], shape: tuple[int, ...]) -> Float[Array, "*inputs outputs"]:
         return banks.reshape(shape[-1], -1)[:, : math.prod(shape[:-1])].T.reshape(shape)
 
-    def targets(
-        self, kernel: Array, *, trained_gain: bool = False
-    ) -> tuple[Float[Array, "banks rings"], Float[Array, "banks 1"]]:
-        """The ring weights for a signed kernel, and each bank's gain. Only a `trained_gain` has a gradient."""
+    def targets(self, kernel: Array) -> tuple[Float[Array, "banks rings"], Float[Array, "banks 1"]]:
+        """The ring weights for a signed kernel, and the gain of each bank's amplifier."""
         banks, step = self.to_banks(kernel), 2 / 2**self.weight_bits
         if not self.scale_weights:
             banks = rounded(banks, step)
-        largest = jnp.maximum(jnp.abs(banks).max(axis=1, keepdims=True), 1e-15)
-        largest = largest if trained_gain else jax.lax.stop_gradient(largest)
+        largest = jax.lax.stop_gradient(jnp.maximum(jnp.abs(banks).max(axis=1, keepdims=True), 1e-20))
         share = banks / largest
         if self.scale_weights:
             share = straight_through(share, jnp.clip(rounded(share, step), -1, 1))

@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from optisim.errors import OptisimError, unknown
-from optisim.studies.reproduce import bench, lightfield, metasurface, microring, nonnegative, percolation, real_light
+from optisim.studies.reproduce import (
+    bench,
+    chip,
+    lightfield,
+    metasurface,
+    microring,
+    nonnegative,
+    percolation,
+    real_light,
+)
 from optisim.studies.reproduce.study import Study
 
 STUDIES = {
@@ -16,6 +25,7 @@ STUDIES = {
     "nonnegative": nonnegative,
     "percolation": percolation,
     "bench": bench,
+    "chip": chip,
     "real-light": real_light,
 }
 
