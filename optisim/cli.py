@@ -239,10 +239,9 @@ def build_parser() -> Parser:
     sub.add_argument("kind", choices=KINDS, metavar="|".join(KINDS))
     sub.add_argument("file", metavar="FILE")
     for option in dict.fromkeys(option for kind in KINDS.values() for option in kind.options):
-        kinds = [name for name, kind in KINDS.items() if option in kind.options]
-        sub.add_argument(
-            f"--{option.replace('_', '-')}", metavar="TEXT", help=f"as in training, for {', '.join(kinds)}"
-        )
+        kinds, flag = [name for name, kind in KINDS.items() if option in kind.options], option.replace("_", "-")
+        as_in_training = (f"--{name}-{flag}" for name in kinds if "-" not in name)
+        sub.add_argument(f"--{flag}", *as_in_training, metavar="TEXT", help=KINDS[kinds[0]].options[option])
     sub.add_argument("--to", type=Path, metavar="FILE.png", help="draw it")
     sub.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
 

@@ -5,7 +5,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
 import pytest
+from jaxonnxruntime.call_onnx import call_onnx_model
+from onnx.reference import ReferenceEvaluator
 from references import central_difference, relative_error
 from ring_references import bank_weights
 
@@ -117,6 +120,20 @@ def test_other_libraries_models_convert(library, rng):
     assert [layer[:2] for layer in converted.layers] == list(zip(names, (20, 10), strict=True))
     same = converted.variables_from(converted.as_collections())
     assert 0 < relative_error(converted.draw(drift_k=1e-3).apply(same, x), function(variables, x)) < 0.02
+
+
+def test_an_onnx_model_converts_through_jaxonnxruntime(rng):
+    arrays = {"kernel": rng.normal(size=(3, 1, 3, 3)), "matrix": rng.normal(size=(48, 2))}
+    text = """<ir_version: 8, opset_import: ["" : 17]>
+        net (float[N, 1, 6, 6] x) => (float[N, 2] y)
+        { a = Conv(x, kernel) b = Relu(a) c = Flatten(b) y = MatMul(c, matrix) }"""
+    model, x = onnx.parser.parse_model(text), rng.random((5, 1, 6, 6), np.float32)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.float32(a), name) for name, a in arrays.items())
+    function, weights = call_onnx_model(model, [x])
+    converted = convert(lambda weights, x: function(weights, [x])[0], weights, x, chip=LONE)
+    assert [layer[:2] for layer in converted.layers if layer.optical] == [("kernel", 16 * 27), ("matrix", 96)]
+    expected = ReferenceEvaluator(model).run(None, {"x": x})[0]
+    assert relative_error(converted.draw(input_bits=16).apply(weights, x), expected) < 3e-3
 
 
 def dense(weights, x):

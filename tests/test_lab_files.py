@@ -244,3 +244,43 @@ def test_inspect_says_and_draws_what_it_understood(tmp_path, cli, refused):
     assert "a range of 2.20 π" in cli("inspect", "lut", path, "--unit", "pi", "--to", tmp_path / "lut.png")
     assert "exists" in refused("inspect", "lut", path, "--unit", "pi", "--to", tmp_path / "lut.png")
     assert "unknown option of lut 'dark'" in refused("inspect", "lut", path, "--dark", path)
+
+
+@pytest.mark.parametrize(
+    ("above", "separator"),
+    [
+        ("% Model: pillar.mph\n% r (nm)     arg(ewfd.S21) (rad)     abs(ewfd.S21)^2 (1)\n", "   "),
+        ("# radius (nm) phase (rad) transmittance\n", " "),
+        ('#"radius / nm"\t"S21 [Phase in rad]"\t"T"\n#---------\n', "\t"),
+    ],
+)
+def test_solvers_commented_headers_are_read(tmp_path, above, separator):
+    columns = SIZES / 2, SIZES / 100, abs(pillars(500)) ** 2
+    atoms = Atoms.read(save(tmp_path / "a.txt", (), *columns, separator=separator, above=above))
+    np.testing.assert_allclose(
+        [atoms.size_um, atoms.phase_rad, atoms.transmission], [SIZES / 1000, *columns[1:]], atol=1e-6
+    )
+
+
+def test_units_that_a_file_states_are_used_or_refused(tmp_path):
+    for name, values in (("OD", 2 - GREY / 127.5), ("attenuation (dB)", 20 - GREY / 12.75)):
+        light = TransmissionLut.read(save(tmp_path / "t.csv", ("grey", name), GREY, values)).levels[1]
+        np.testing.assert_allclose(light, 10 ** (GREY / 127.5 - 2), rtol=1e-6)
+    titled = save(tmp_path / "l.csv", ("grey", "rad"), GREY, PHASE, above="# 8 um pixels, calibrated at 1550 nm\n")
+    assert PhaseLut.read(titled).wavelength_um == (1.55,)
+    partly_positive = save(tmp_path / "s.csv", (), NM, 10 * np.log10(LED + 1e-6) + 5)
+    assert moments(MeasuredSpectrum.read(partly_positive)) == pytest.approx((0.625, 0.020 / 2.355), abs=5e-5)
+    for kind, header, above, message in (
+        (PhaseLut, ("grey", "retardance (nm)"), "", "is a length"),
+        (PhaseLut, ("Voltage (V)", "rad"), "", "grey levels"),
+        (Material, (), "TiO2 film\neV\n", "no wavelength"),
+        (Atoms, (), "radius of the pillar and its phase\n", "does not fit"),
+    ):
+        with pytest.raises(OptisimError, match=message):
+            kind.read(save(tmp_path / "bad.csv", header, GREY + 1, 2 * GREY, above=above))
+
+
+def test_a_broad_band_near_the_noise_is_kept(tmp_path, rng):
+    white = 20 * np.exp(-(((NM - 450) / 12) ** 2)) + 4 * np.exp(-(((NM - 570) / 60) ** 2))
+    spectrum = MeasuredSpectrum.read(save(tmp_path / "w.csv", (), NM, 900 + white + rng.normal(size=len(NM))))
+    assert spectrum.mean_um == pytest.approx(0.510, abs=0.008)

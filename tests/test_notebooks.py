@@ -7,7 +7,7 @@ from systems import FIVE
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*FIVE, "led_bench", "hardware", "your_own_device"])
+@pytest.mark.parametrize("name", [*FIVE, "led_bench", "chip", "hardware", "your_own_device"])
 def test_a_notebook_runs_and_shows_pictures(name, tmp_path):
     notebook = nbformat.read(Path(__file__).parents[1] / "notebooks" / f"{name}.ipynb", as_version=4)
     NotebookClient(notebook, timeout=600).execute(cwd=tmp_path)

@@ -1,9 +1,13 @@
 """Every part of every study runs, on a few small images and with the least training."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
-from optisim.studies.reproduce import STUDIES, nonnegative, percolation, reproduce, transform
+from optisim.layers.microring import convert
+from optisim.layers.ring_chip import RingChip
+from optisim.studies.reproduce import STUDIES, networks, nonnegative, percolation, reproduce, transform
 from optisim.studies.reproduce.study import Study
 
 pytestmark = pytest.mark.slow
@@ -29,6 +33,12 @@ SHARED = {"lightfield": ("rig_seed", "severity", "target_weight")}
 # Each further value in a study's lists would compile another program for the same lines of the study.
 SHORTER = {
     "lightfield": {"DEAD_FRACTIONS": (0.2,)},
+    "chip": {
+        "NETWORKS": {"lstm": networks.LSTM(2)},
+        "PARTS": ("lstm",),
+        "CHIPS": 2,
+        "convert": partial(convert, chip=RingChip(programming="ring-by-ring")),
+    },
     "microring": {"BITS": (4.3,) * 3, "SPACINGS": (5.0,), "BANKS": 20},
     "nonnegative": {"FROM_SCRATCH": nonnegative.FROM_SCRATCH[::7]},
     "percolation": {

@@ -1,7 +1,8 @@
 """A table of meta-atoms: the phase and transmission of each size of pillar, at one or several wavelengths."""
 
+import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from matplotlib.figure import Figure
 
+from optisim.console import say
 from optisim.data.series import LENGTHS, Series, listed, named_wavelength_um, phases_rad, read_series, wavelengths_um
 from optisim.errors import OptisimError, reading, unknown
 from optisim.measurement import Measurement
@@ -20,13 +22,14 @@ MOST_SIZES = 4096
 MOST_TRANSMISSION = 1.1
 # What a column holds, by the words in its name. The first that fits counts.
 ROLES = {
+    "reflection": "refl[a-z]*|s11",
     "phase": "phase|phi|φ|angle|arg",
     "real": "re|real",
     "imaginary": "im|imag|imaginary",
-    "amplitude": r"amp|amplitude|mag|magnitude|abs|\|(t|s21)\|(?!\^?[2²])",
-    "power": "t|trans|transmi[a-z]+|efficiency|power|intensity",
+    "amplitude": r"amp|amplitude|mag|magnitude|abs|s21|\|t\|",
+    "power": "t[xy]*|trans|transmi[a-z]+|efficiency|power|intensity",
     "period": "period|pitch|lattice",
-    "wavelength": "wave ?lengths?|wl|wvl|lambda|λ",
+    "wavelength": "wave ?lengths?|wl|wvl|lambda|λ|freq|frequency",
     "height": "height|h|thickness",
     "size": "size|radius|radii|r|diameter|diam|d|width|w|side|length",
 }
@@ -101,7 +104,7 @@ class Atoms(Measurement):
 
         return (
             f"{len(self.size_um)} {self.shape} pillars {span(self.size_um)} µm wide"
-            + "".join(f", {um:g} µm apart" for um in self.period_um)
+            + ("".join(f", {um:g} µm apart" for um in self.period_um) or ", one in each aperture")
             + (f", at {span(self.wavelength_um)} µm" if self.wavelength_um else "")
             + f"; a range of {span(np.ptp(phase, axis=1) / np.pi)} π; {span(transmission.ravel())} of the power passes"
         )
@@ -122,17 +125,28 @@ def _by_role(path: str, series: list[Series]) -> dict[str, list[Series]]:
     """Without a header, the columns are the size, the phase and, if there is a third, the transmitted power."""
     columns = defaultdict[str, list[Series]](list)
     for each in series:
-        columns[next((role for role, words in ROLES.items() if each.says(words)), "")].append(each)
+        role = next((role for role, words in ROLES.items() if each.says(words)), "")
+        if re.fullmatch("t[xy]*", each.name):
+            raise OptisimError(f"{each} could be the field or the power: call it amplitude or transmittance")
+        columns["power" if role == "amplitude" and re.search(r"(\^|\*\*) ?2|²", each.name) else role].append(each)
     if not any(each.name for each in series) and len(series) <= 3:
+        if replace(series[0], name=" ".join(series[0].title)).says("radius|radii|width|amplitude"):
+            raise OptisimError(f"{path} has a header that does not fit its columns: give each one name, between commas")
+        say(f"{path} has no header, and is taken as diameter, phase{' and power' * (len(series) == 3)}")
         columns |= {role: [each] for role, each in zip(("size", "phase", "power"), series, strict=False)}
     elif not (columns["power"] or columns["amplitude"] or columns["real"]):  # it might be under another name
-        for each in (each for each in columns[""] if each.name and not each.says("index|no|id|refl[a-z]*")):
+        for each in (each for each in columns[""] if each.name and not each.says("index|no|id")):
             raise OptisimError(f"{each} is not understood: call it phase, transmittance or amplitude, or remove it")
     if len(columns["size"]) > 1:  # R is also a reflectance
         columns["size"] = [each for each in columns["size"] if not each.says("r")] or columns["size"]
-    if len(columns["size"]) != 1 or not (columns["phase"] or (columns["real"] and columns["imaginary"])):
+    if len(columns["size"]) > 1:
         raise OptisimError(
-            f"{path} needs one column called radius, diameter or width, and one called phase. It has {listed(series)}"
+            f"{path} has several sizes ({listed(columns['size'])}), and a round or square pillar has one"
+        )
+    if not columns["size"] or not (columns["phase"] or (columns["real"] and columns["imaginary"])):
+        raise OptisimError(
+            f"{path} needs one column called radius, diameter or width, and one called phase, or re and im. "
+            f"Its columns of real numbers are {listed(series)}"
         )
     return columns
 

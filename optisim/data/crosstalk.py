@@ -124,6 +124,8 @@ def _unit(path: str, given: str, labels: str, own: np.ndarray) -> str:
             return name
     if given:
         raise unknown("unit", given, UNITS)
+    if other := re.search(r"\w+/(m?[wva])\b", text):
+        raise OptisimError(f"{path} is in {other[0]}: convert it to one of {', '.join(UNITS)}")
     if np.allclose(own, 1, rtol=0.2) or np.allclose(own, 100):
         return "share"
     raise OptisimError(

@@ -1,7 +1,8 @@
 """A modulator's calibration: the phase or the transmission that each grey level gives."""
 
 import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -16,7 +17,10 @@ from optisim.measurement import Measurement
 from optisim.output.figures import curves, plain
 
 MOST_BITS = 16
-PHASE_WORDS, LIGHT_WORDS = "phase|phi|φ|retard(ance|ation)|delay", "transmi[a-z]+|intensity|power|luminance"
+PHASE_WORDS, LIGHT_WORDS = (
+    "phase|phi|φ|retard(ance|ation)|delay",
+    "transmi[a-z]+|intensity|power|luminance|od|absorbance",
+)
 # Measured values that stray from the monotone curve by more than this share of its range, rms, are refused.
 MOST_SCATTER = 0.08
 COLUMN_HELP = "the name or number of the measured column, if there are several"
@@ -80,13 +84,13 @@ class PhaseLut(Lut):
         # A wrapped curve falls back by nearly a turn. A smaller step is one between sparse grey levels.
         phase = np.unwrap(phase, discont=1.4 * np.pi) if np.ptp(phase) < 2.05 * np.pi and len(phase) > 4 else phase
         with reading(f"lut_wavelength_um = {wavelength_um}"):
-            at_um = [float(wavelength_um)] if wavelength_um else named_wavelength_um(series)
+            at_um = [float(wavelength_um)] if wavelength_um else _stated_wavelength_um(series)
         if at_um and not 0.1 <= at_um[0] < 100:
             raise OptisimError(f"lut_wavelength_um is in micrometres, from 0.1 to 100, not {at_um[0]:g}")
         return cls(Path(path).name, *_monotone(path, grey[order], phase), at_um)  # type: ignore[arg-type,call-arg]
 
     def summary(self) -> str:
-        at = "".join(f" at {um:g} µm" for um in self.wavelength_um)
+        at = "".join(f" at {um:g} µm" for um in self.wavelength_um) or " at the design's wavelength"
         return f"{super().summary()}: a range of {np.ptp(self.used) / np.pi:.2f} π{at}"
 
 
@@ -110,6 +114,16 @@ class TransmissionLut(Lut):
         return cls(Path(path).name, grey, light / peak, used_grey, np.maximum(used, 0) / peak)  # type: ignore[arg-type]
 
 
+def _stated_wavelength_um(series: Series) -> list[float]:
+    """The one in the column's name, or in a line above such as "calibrated at 1550 nm"."""
+    about = r"(?i)(?:wavelength|lambda|λ|\bat|@)\W{0,3}(\d+(?:[.,]\d+)? ?(?:nm|[uµμ]m))"
+    names = (name for line in series.title for name in re.findall(about, line))
+    found = named_wavelength_um(series) or {um for n in names for um in named_wavelength_um(replace(series, name=n))}
+    if len(found) > 1:
+        raise OptisimError(f"{series.path} names several wavelengths: give --lut-wavelength-um")
+    return list(found)
+
+
 def _columns(path: str, column: str, words: str) -> tuple[np.ndarray, Series]:
     """The grey levels, and the series that was measured."""
     series = read_series(path)
@@ -119,7 +133,12 @@ def _columns(path: str, column: str, words: str) -> tuple[np.ndarray, Series]:
     whole = (each for each in series if not np.any(each.values % 1) and np.ptp(each.values) > 1)
     levels = named[0] if named else next(whole, series[0])
     grey = levels.values
-    if np.any(np.abs(grey - grey.round()) > 1e-6) or grey.min() < 0 or not 1 < grey.max() <= 2**MOST_BITS:
+    if (
+        levels.says("m?v|volt[a-z]*")
+        or np.any(np.abs(grey - grey.round()) > 1e-6)
+        or grey.min() < 0
+        or not 1 < grey.max() <= 2**MOST_BITS
+    ):
         raise OptisimError(f"{levels} must hold grey levels: whole numbers from 0 to at most {2**MOST_BITS - 1:,}")
     others = [each for each in series if each is not levels]
     others = [each for each in others if each.says(words) and not each.says("std|err[a-z]*|sigma")] or others

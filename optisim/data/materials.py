@@ -131,6 +131,8 @@ def _of_table(path: Path, text: str, unit: str) -> Curves:
             found |= {name: (wavelength_um, each.values) for name, each in zip("nk", others, strict=False)}
         for each in others:
             name = "k" if each.says("k|kappa|extinction|imag|im") else "n" * each.says("n|index|real")
+            if not name and each.says("alpha|α|absorption"):
+                raise OptisimError(f"{each} is no k: give the extinction, k = α·λ/4π")
             if name in found and each.name:
                 raise OptisimError(f"{path} has several columns of {name}: keep one")
             found |= {name: (wavelength_um, each.values)} if name else {}
@@ -181,7 +183,9 @@ def _is_at_room_temperature(key: str) -> bool:
 def _typical(name: str, pages: Mapping[str, Curves], wavelength_um: float | None) -> str:
     """The source in the middle of those that agree at this wavelength, with its absorption if any has it."""
     if wavelength_um is None:
-        raise OptisimError(f"{name} has several sources: choose one of {', '.join(pages)}")
+        raise OptisimError(
+            f"{name} has several sources: choose one of {', '.join(filter(_is_at_room_temperature, pages))}"
+        )
     at = {key: float(np.interp(wavelength_um, *_sorted(*page["n"]), np.nan, np.nan)) for key, page in pages.items()}
     if not (at := {key: n for key, n in at.items() if np.isfinite(n) and _is_at_room_temperature(key)}):
         raise OptisimError(f"no source of {name} has an index at {wavelength_um:g} µm and room temperature")

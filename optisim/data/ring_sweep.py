@@ -57,8 +57,8 @@ class RingSweep:
         rows = []
         for port, row in zip(ports, values[:, read], strict=True):
             unit = self.unit_of(port)
-            if unit.casefold() != "linear" and port.says("loss|il|attenuation") and np.median(row) > 0:
-                row = -row
+            if unit.casefold() == "linear" and row.max() <= 0:
+                raise OptisimError(f"{port} is negative, which no power is: change its sign, or give --power-unit dB")
             with np.errstate(over="ignore"):
                 rows.append(np.bincount(place, powers(replace(port, load=row.copy), unit)) / count)
             if rows[-1].max() > 1e30:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from optisim.console import say
 from optisim.data.containers import open_container
 from optisim.data.tables import Table, read_table
 from optisim.errors import OptisimError, unknown
@@ -37,6 +38,7 @@ class Series:
     number: int  # from 1
     name: str  # with its unit if the file has one, or empty
     load: Callable[[], np.ndarray]
+    title: tuple[str, ...] = ()  # the lines above its table
 
     @property
     def values(self) -> np.ndarray:
@@ -94,7 +96,7 @@ def series_of(table: Table) -> list[Series]:
 
     def column(index: int) -> Series:
         name = " ".join(names[index] for names in (table.names, table.units) if names).strip()
-        return Series(path, index + 1, name, lambda: table.numbers([index])[:, 0])
+        return Series(path, index + 1, name, lambda: table.numbers([index])[:, 0], table.title)
 
     return list(map(column, numeric))
 
@@ -146,6 +148,8 @@ def wavelength_axis(series: Sequence[Series]) -> Series:
 
 def wavelengths_um(series: Series, unit: str, flag: str) -> np.ndarray:
     """Wavelengths in the given unit or the header's, or else in the one of m, µm and nm that makes 0.1 to 100 µm."""
+    if not series.name:  # a unit may have a line to itself
+        series = replace(series, name=" ".join(line.strip() for line in series.title if len(line.split()) == 1))
     values, size = series.values, series.unit(LENGTHS, unit)
     if size is None and series.says("[gt]?hz|ev|freq|frequency|wavenumbers?|cm|pixels?"):
         raise OptisimError(f"{series} is no wavelength: convert it to nm or µm")
@@ -169,19 +173,30 @@ def named_wavelength_um(series: Series) -> list[float]:
 def phases_rad(series: Series, unit: str, flag: str) -> np.ndarray:
     """Phases in the given unit or the header's. Without either, only a span of about a turn tells the unit."""
     values, span = series.values, np.ptp(series.values)
-    size = series.unit(PHASES, unit) or (np.pi / 180 if span > 100 else 1.0 if 4.5 < span < 25 else None)
-    if size is None:
+    if (size := series.unit(PHASES, unit)) is not None:
+        return values * size
+    if series.unit(LENGTHS) and not named_wavelength_um(series):
+        raise OptisimError(f"{series} is a length: multiply it by 2π over the wavelength, for a phase in radians")
+    if not (guess := "deg" if span > 100 else "rad" if 4.5 < span < 25 else ""):
         raise OptisimError(
             f"{series} spans {span:.3g} in no stated unit, which could be radians, π, waves or degrees: "
             f"give {flag} {'|'.join(reversed(PHASES))}"
         )
-    return values * size
+    say(f"{series} has no unit, and is taken to be in {guess}")
+    return values * PHASES[guess][1]
 
 
 def powers(series: Series, unit: str = "") -> np.ndarray:
-    """Linear powers. They are in dB if `unit` or the header says so or, without either, if all are negative."""
+    """Linear powers, also from an optical density or a loss.
+
+    They are in dB if `unit` or the header says so or, without either, if most lie further below zero than noise does.
+    """
     values, given = series.values, unit.strip().casefold()
     if given not in ("", "db", "dbm", "linear"):
         raise unknown("unit", unit, ["dB", "linear"])
-    in_db = given != "linear" if given else series.says("dbm?") or (values.max() <= 0 and values.min() < 0)
-    return 10 ** (values / 10) if in_db else values
+    if not given and series.says("od|optical density|absorbance"):
+        return 10**-values
+    is_negative = np.median(values) < -5 * np.median(np.abs(np.diff(values, prepend=0))) or values.max() < 0
+    if not (given != "linear" if given else series.says("dbm?") or is_negative):
+        return values
+    return 10 ** ((-1 if series.says("loss|il|attenuation") and np.median(values) > 0 else 1) * values / 10)

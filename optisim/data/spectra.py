@@ -30,6 +30,7 @@ class MeasuredSpectrum(Measurement):
     options = {
         "dark": "a file of the same spectrometer without the light, to subtract",
         "unit": "of the wavelengths, if the header has none: nm, um, mm, m or angstrom",
+        "scale": "of the light, if the header does not say: dB or linear",
         "column": "the name or number of the column with the light, if there are several",
     }
 
@@ -38,12 +39,14 @@ class MeasuredSpectrum(Measurement):
     weight: tuple[float, ...] = ()
 
     @classmethod
-    def read(cls, path: str, settings: Any = None, dark: str = "", unit: str = "", column: str = "") -> Self:
-        wavelength_um, light = _readings(path, unit, column)
+    def read(
+        cls, path: str, settings: Any = None, dark: str = "", unit: str = "", column: str = "", scale: str = ""
+    ) -> Self:
+        wavelength_um, light = _readings(path, unit, column, scale)
         if light.max() in FULL_SCALES and np.sum(light == light.max()) > 2:
             raise OptisimError(f"{path} is cut off at {light.max():g} counts, where the spectrometer saturates")
         if dark:
-            dark_um, without = _readings(Path(dark).expanduser(), unit, column)
+            dark_um, without = _readings(Path(dark).expanduser(), unit, column, scale)
             if dark_um.shape != wavelength_um.shape or not np.allclose(dark_um, wavelength_um, rtol=1e-4):
                 raise OptisimError(f"{dark} has other wavelengths than {path}: take both with one spectrometer")
             if -(light - without).min() > (light - without).max():
@@ -53,7 +56,9 @@ class MeasuredSpectrum(Measurement):
         if len(light) >= CURVE_ROWS:
             light, width_um = _without_background(light), np.gradient(wavelength_um)
         if not (lit := light > 0).any():
-            raise OptisimError(f"{path} shows no light above its background and noise")
+            raise OptisimError(
+                f"{path} shows no light above its background and noise. A list of lines has under {CURVE_ROWS} rows"
+            )
         kept = ndimage.binary_dilation(lit)  # with a zero on each side, for the picture
         weight = np.maximum(light, 0) * width_um
         values = (np.round(each[kept], 9) for each in (np.maximum(light, 0) / light.max(), weight / weight.sum()))
@@ -92,7 +97,7 @@ class MeasuredSpectrum(Measurement):
         return figure
 
 
-def _readings(path: str | Path, unit: str, column: str) -> tuple[np.ndarray, np.ndarray]:
+def _readings(path: str | Path, unit: str, column: str, scale: str) -> tuple[np.ndarray, np.ndarray]:
     """Rising wavelengths, and the mean reading at each."""
     series = read_series(path)
     axis = wavelength_axis(series)
@@ -101,7 +106,7 @@ def _readings(path: str | Path, unit: str, column: str) -> tuple[np.ndarray, np.
     if not column and len(others) != 1:
         remedy = f"choose one of {listed(others)} with --spectrum-column" if others else "it needs one"
         raise OptisimError(f"{path} has {len(others)} columns of light beside its wavelengths: {remedy}")
-    light = powers(chosen(series, column) if column else others[0])
+    light = powers(chosen(series, column) if column else others[0], scale)
     wavelength_um, place = np.unique(wavelengths_um(axis, unit, "--spectrum-unit"), return_inverse=True)
     return wavelength_um, np.bincount(place, light) / np.bincount(place)
 
@@ -111,12 +116,18 @@ def _without_background(light: np.ndarray) -> np.ndarray:
     # Second differences of independent noise have √6 times its deviation, and 1.48 times their median size is theirs.
     lowest = light <= np.quantile(light, BACKGROUND_SHARE)
     noise = 1.48 * np.median(np.abs(np.diff(light, 2, prepend=light[0], append=light[-1]))[lowest]) / 6**0.5
-    level = np.median(light[lowest])
-    band = max(NOISE_MARGIN * noise, FAINTEST * (light.max() - level))
-    at_level = np.abs(light - level) <= band
+    # Broad, faint light shows only in the mean of many pixels.
+    width = int(np.clip(len(light) // 40, 1, 25))
+    smooth = ndimage.uniform_filter1d(ndimage.median_filter(light, min(width, 5)), width)
+    level = np.median(smooth[smooth <= np.quantile(smooth, BACKGROUND_SHARE)])
+    faint, bright = (max(NOISE_MARGIN * noise / n**0.5, FAINTEST * (light.max() - level)) for n in (width, 1))
+    at_level = np.abs(smooth - level) <= faint
     if at_level.mean() < BACKGROUND_SHARE or (at_level.all() and level > 100 * np.ptp(light)):
         return np.where(light > FAINTEST * light.max(), light, 0)
-    light = light - np.median(light[at_level])
-    bright = light > band
-    # A spectrometer spreads even a laser's line over several pixels. A table without noise may give it one row.
-    return np.where(ndimage.binary_opening(bright, np.ones(3)) if noise else bright, light, 0)
+    level = np.median(smooth[at_level])
+    if not noise:  # a computed table may give a line one row
+        return np.where(light - level > bright, light - level, 0)
+    # A spectrometer spreads even a laser's line over several pixels.
+    narrow = ndimage.binary_opening(light - level > bright, np.ones(3))
+    broad = ndimage.binary_opening(smooth - level > faint, np.ones(2 * width + 1))
+    return np.where(narrow | broad, light - level, 0)

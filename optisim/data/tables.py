@@ -19,6 +19,7 @@ SAMPLE_LINES = 40
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _CELL_OF_SEVERAL_LINES = re.compile(r'"(?<![^\t;|,\r\n]")[^"\r\n]*[\r\n][^"]{0,200}"(?![^\t;|,\r\n])')
+_RULE = re.compile(r"[\s#%|+;,]*[-=_]{3}[-=_\s|+;,]*")
 _UNIT = re.compile(r"[nuµμ]m|dBm?|rad|deg|°|%|a\.u\.")
 SUMMARIES = {"total", "totals", "sum", "mean", "average", "median", "std", "stdev", "min", "max", "count"}
 
@@ -30,6 +31,7 @@ class Table:
     path: Path
     names: tuple[str, ...]  # empty if there is no header
     units: tuple[str, ...]  # empty if no row of units is under it
+    title: tuple[str, ...]  # the other lines above the rows
     values: np.ndarray  # (rows, columns), NaN where a cell is no number
     words: dict[int, dict[int, str]]  # the cells that are no numbers, by column and then by line
     lines: np.ndarray  # the line of the file that each row is on
@@ -99,7 +101,8 @@ def parse_table(path: Path, text: str) -> Table:
             raise OptisimError(f"{path} holds no table")
         first, last = layout.first_and_last_row(content)
         rows, above = content[first : last + 1], [(n, line) for n, line in numbered if n < content[first][0]]
-        header, names, units = layout.header_among(above)
+        header, names, units = layout.header_among([(n, line) for n, line in above if not _RULE.fullmatch(line)])
+        title = tuple(line for n, line in above if n != header)
         used = {header, *(n for n, _ in rows)}
         skipped = tuple(
             n
@@ -107,7 +110,7 @@ def parse_table(path: Path, text: str) -> Table:
             if n not in used and (n < rows[0][0] or not layout.is_comment(line) or layout.header(line))
         )
         lines, saved = np.array([n for n, _ in rows]), [line for _, line in rows]
-        return Table(path, names, units, *layout.parse(path, rows), lines, skipped, saved, layout.separator)
+        return Table(path, names, units, title, *layout.parse(path, rows), lines, skipped, saved, layout.separator)
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -182,9 +185,13 @@ class _Layout:
         return (*found[0], found[1][1]) if last and units and len(found) > 1 and found[0][1] else (*found[-1], ())
 
     def header(self, line: str) -> tuple[str, ...]:
-        names = [cell.strip() for cell in self.row(line.lstrip("# "))]
-        # R leaves out the cell above its row names.
-        names = ["", *names] if len(names) == len(self.numeric) - 1 > 2 else names
+        line, width = re.sub(r"^[# ]*(% )?", "", line), len(self.numeric)
+        names = [cell.strip() for cell in self.row(line)]
+        if self.separator == " " and len(names) != width:  # names with spaces lie further apart, or end in their units
+            splits = (re.split(apart, line.strip()) for apart in (r"\s{2,}|\t", r"\s+(?![\s(\[])"))
+            names = next((split for split in splits if len(split) == width), names)
+        if len(names) == width - 1 > 2:  # R leaves out the cell above its row names, and a row of units may stop early
+            names = [*names, ""] if all(name.startswith(("(", "[")) for name in names) else ["", *names]
         return tuple(names) if len(names) == len(self.numeric) and 2 * sum(map(bool, names)) >= len(names) else ()
 
     def parse(self, path: Path, rows: list[tuple[int, str]]) -> tuple[np.ndarray, dict[int, dict[int, str]]]:

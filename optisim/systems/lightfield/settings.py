@@ -119,7 +119,7 @@ class LightFieldSettings(Detector, HardwareConfig):
         yield "fine_tune_frames", on_hardware and self.layers > 1, "several layers train on hardware"
         yield "method surrogate sharpen", on_hardware, "there is hardware"
         yield "leakage shared_polarizers freeze_controls lut", not on_hardware, "the simulator is used alone"
-        yield "leakage", not self.lut, "lut, which has the leakage in it, is left out"
+        yield "leakage", not self.lut, "the panels have no lut"
         yield "surrogate dither surrogate_steps control_steps", self.method == "functional", "method is functional"
         yield "schedule batch_size keep_light", by_model, "the method trains through a model"
         yield "settings_per_epoch frames_per_setting", self.method != "ideal", "the method takes captures to learn from"

@@ -58,7 +58,9 @@ def _gds_bytes(config: MetasurfaceSettings, design: Design, levels: int, rules: 
     feature_um, gap_um = _finest_um(config, design)
     for name, found, least in (("feature", feature_um, rules.min_feature_um), ("gap", gap_um, rules.min_gap_um)):
         if found < least - 1e-9:
-            remedy = ": leave out such sizes with --atoms and --atoms-sizes-um" * bool(config.atoms)
+            remedy = ": give the table again with --atoms, and --atoms-sizes-um to leave such sizes out" * bool(
+                config.atoms
+            )
             raise OptisimError(f"the smallest {name} is {found:.4g} µm, under min_{name}_um = {least:g}{remedy}")
 
     artist = _Artist(gdstk, config, design, rules)

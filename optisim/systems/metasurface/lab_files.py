@@ -57,7 +57,9 @@ def _check_atoms(config: Any) -> None:
         raise OptisimError(
             f"{atoms.file} has a period of {period_um:g} µm: make pitch_um a whole number of that, not {pitch_um:g}"
         )
-    if not period_um / 5 < largest_um <= period_um * (1 + 1e-6):
+    if abs(config.etch_bias_um) > period_um / 4:
+        raise OptisimError(f"etch_bias_um is in micrometres, and at most a quarter of the period, {period_um:g} µm")
+    if not period_um / 3 < largest_um <= period_um * (1 + 1e-6):
         raise OptisimError(
             f"the largest pillar of {atoms.file} is {largest_um:g} µm wide, and their period {period_um:g} µm: "
             "set --pitch-um, or --atoms-period-um for several pillars in an aperture, or check --atoms-unit"

@@ -163,7 +163,7 @@ class MetasurfaceSettings(Detector, HardwareConfig):
         yield "bandwidth", self.wavelengths != 1 or not self.is_points, "it is sampled at two or more wavelengths"
         yield "spectrum_weights", self.colour or len(self.spectrum_um) > 1, "there are several wavelengths"
         yield "line_shape", self.bandwidth, "there is a bandwidth"
-        yield "bandwidth line_shape spectrum_um spectrum_weights", not self.spectrum, "spectrum is left out"
+        yield "bandwidth line_shape spectrum_um spectrum_weights", not self.spectrum, "there is no measured spectrum"
         yield "dispersion_per_um", self.has_other_wavelengths, "there is a bandwidth or a wavelength_error"
         yield (
             "index dispersion_per_um",
