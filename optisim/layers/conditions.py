@@ -33,6 +33,7 @@ class Conditions:
 
     key: PRNGKeyArray | None = None  # draws the imperfections
     training: bool = False
+    progress: Any = None  # from 0 to 1 over a stage of training
     tables: Mapping[str, PyTree] = field(default_factory=dict)
     overrides: Mapping[str, Any] = field(default_factory=dict)  # settings in place of the optics' own
     sizes: Mapping[str, Any] = field(default_factory=dict)  # the same for traced values

@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, PyTree
 from matplotlib.figure import Figure
@@ -19,7 +20,7 @@ from optisim.layers.chip_program import Call, layer_number
 from optisim.layers.cost import Cost, Load, cost_of
 from optisim.layers.on_banks import OnBanks
 from optisim.layers.optics import Imperfection, Optics
-from optisim.layers.ring_chip import TRACEABLE, ChipDraw, RingChip
+from optisim.layers.ring_chip import TRACEABLE, WEIGHT_ERRORS, ChipDraw, RingChip
 from optisim.layers.weight_banks import Programmed, WeightBanks
 from optisim.learning.batches import in_batches
 from optisim.learning.model import Inventory, Model, count_values
@@ -30,6 +31,9 @@ from optisim.output.figures import panels, plain
 SOLUTION = "chip solution"
 # A test's batch holds about so many values of its widest layer.
 VALUES_AT_ONCE = 2e7
+# A drift moves all weights alike, which can multiply a deep network's outputs. So the errors of the weights grow over
+# this share of the training, and the rare, huge gradients are clipped to this norm.
+RAMP, LARGEST_GRADIENT = 0.5, 5.0
 COST_INPUTS, MOST_BARS = 64, 30
 
 
@@ -102,6 +106,9 @@ class ChipOptics(Optics):
             return jnp.zeros((len(inputs), *self.output_shape))
         number = jax.random.randint(self.key, (), 1, 2**30) if conditions.new_device else 0
         draw = ChipDraw(self.current, self.key, number, {n: s for n, s in conditions.sizes.items() if n in TRACEABLE})
+        if conditions.training and conditions.progress is not None:
+            share = jnp.minimum(1, conditions.progress / RAMP)
+            draw = draw._replace(sizes={name: share * draw.size(name) for name in WEIGHT_ERRORS if draw.has(name)})
         program = self.converted.traced(self.call_of(controls, inputs), draw)
         banks = None if conditions.training else program.calibration(controls["params"].get(SOLUTION))
         return program.outputs_on_chip(banks)
@@ -171,6 +178,9 @@ class ConvertedModel(Model):
         program = network.program("digital", outputs)
         found = in_batches(lambda batch: program(params, batch), test.inputs, network.images_at_once)
         return network.measure(found, test.targets, prefix)
+
+    def optimiser(self, network: Network, learning_rate: float) -> optax.GradientTransformation:
+        return optax.chain(optax.clip_by_global_norm(LARGEST_GRADIENT), super().optimiser(network, learning_rate))
 
     def stages(self, trainer: Trainer) -> Trained:
         before = self.digital_metrics(trainer.network, self.start(trainer), trainer.data.test, "test_original_")

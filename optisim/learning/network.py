@@ -202,7 +202,7 @@ class Network:
 
         `progress` runs from 0 to 1 in training. Another `method` of the model gets the inputs alone.
         """
-        (trained, others), conditions.model_inputs = self.split(params), inputs
+        (trained, others), conditions.model_inputs, conditions.progress = self.split(params), inputs, progress
         key = jax.random.key(0) if conditions.key is None else conditions.key
         options = {"method": method} if method else self._mode(conditions.training, progress)
         with conditions.set(), self.naming_errors(conditions):

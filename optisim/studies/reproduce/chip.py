@@ -14,7 +14,7 @@ DATA = ("mnist",)
 NETWORKS = {"transformer": Transformer(), "residual-cnn": ResidualCNN(), "lstm": LSTM()}
 PARTS = tuple(NETWORKS)
 ERRORS = {"temperature_k": 0.1, "input_bits": 6, "output_bits": 6}
-DIGITAL, FINE_TUNING = {"epochs": 4, "learning_rate": 0.005}, {"epochs": 2}
+DIGITAL, FINE_TUNING = {"epochs": 4, "learning_rate": 0.005}, {"epochs": 4, "batch_size": 50, "learning_rate": 0.002}
 CHIPS = 32
 
 
