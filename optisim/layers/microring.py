@@ -1,7 +1,7 @@
 """Putting a trained model's weight products on a chip of ring banks, and Flax layers that run on one."""
 
 from collections.abc import Callable, Collection
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import flax.linen as nn
@@ -90,19 +90,25 @@ def _names(names: str | Collection[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def _on_banks(
-    layer: Any, product: Callable[..., Array], inputs: Array, kernel: Array, *geometry: Any, **options: Any
-) -> Array:
-    """A Flax layer's own product, on its chip."""
-    if layer.is_initializing():
-        return product(inputs, kernel, *geometry, **options)
-    variables = {"/".join(layer.path) or "layer": {"kernel": kernel}}
+def _use_chip(layer: Any, hook: str, usual: Callable[..., Array]) -> None:
+    """Make a Flax layer compute its product, or the user's in its place, on its chip."""
+    if getattr(layer, f"{hook}_cls") is not None:
+        raise OptisimError(f"{type(layer).__name__} takes no {hook}_cls: use convert on a plain Flax layer")
+    given = getattr(layer, hook)
+    product = getattr(given, "digital", given) or usual  # a clone is given the function below
 
-    def function(variables: PyTree, x: Array) -> Array:
-        return product(x, jax.tree.leaves(variables)[0], *geometry, **options)
+    def on_chip(inputs: Array, kernel: Array, *geometry: Any, **options: Any) -> Array:
+        def function(variables: PyTree, x: Array) -> Array:
+            return product(x, jax.tree.leaves(variables)[0], *geometry, **options)
 
-    compiled = _programs_of(product, repr((geometry, options)))
-    return OnBanks(function, layer.chip, Call.of(None, (), {}), compiled=compiled).apply(variables, inputs)
+        if layer.is_initializing():
+            return function(kernel, inputs)
+        compiled = _programs_of(product, repr((geometry, options)))
+        converted = OnBanks(function, layer.chip, Call.of(None, (), {}), compiled=compiled)
+        return converted.apply({"/".join(layer.path) or "layer": {"kernel": kernel}}, inputs)
+
+    on_chip.digital = product  # type: ignore[attr-defined]
+    object.__setattr__(layer, hook, on_chip)
 
 
 @lru_cache(maxsize=64)
@@ -123,7 +129,7 @@ class RingDense(nn.Dense):
     chip: RingChip = RingChip()
 
     def __post_init__(self) -> None:
-        self.dot_general = partial(_on_banks, self, jax.lax.dot_general)
+        _use_chip(self, "dot_general", jax.lax.dot_general)
         super().__post_init__()
 
 
@@ -136,5 +142,5 @@ class RingConv(nn.Conv):
     chip: RingChip = RingChip()
 
     def __post_init__(self) -> None:
-        self.conv_general_dilated = partial(_on_banks, self, convolve)
+        _use_chip(self, "conv_general_dilated", convolve)
         super().__post_init__()

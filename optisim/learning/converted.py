@@ -89,7 +89,7 @@ class ChipOptics(Optics):
         """The model on the present settings, calibrated for these variables. The last one is kept."""
         converted, chip = self.converted, self.current
         variables = converted.variables_from(collections)
-        asked = chip.part(WeightBanks), [np.asarray(leaf).tobytes() for leaf in Call.of(variables, (), {}).arrays]
+        asked = chip.part(WeightBanks), [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(collections)]
         if converted.compiled.get("last asked") != asked:
             is_same = chip.part(WeightBanks) == converted.chip.part(WeightBanks)
             design = converted if is_same else replace(converted, chip=chip, solution=None)
@@ -144,7 +144,10 @@ class ConvertedModel(Model):
         return self.chip(self._as_example(inputs))
 
     def _as_example(self, inputs: Any) -> Any:
-        if math.prod(inputs.shape[1:]) != math.prod(shape := self.optics.input_shape):
+        """Axes of one value may come and go, and either shape may be flat. Any other change would mix the values up."""
+        shape = self.optics.input_shape
+        given, wanted = ([size for size in sizes if size > 1] for sizes in (inputs.shape[1:], shape))
+        if given != wanted and not (math.prod(given) == math.prod(wanted) and min(len(given), len(wanted)) == 1):
             raise ShapeError(
                 f"the model was converted with inputs of shape {shape}, and the data has {inputs.shape[1:]}"
             )
@@ -157,6 +160,8 @@ class ConvertedModel(Model):
             raise OptisimError(
                 "to fit a converted model, it must take a batch as its first argument, and give one array"
             )
+        if self.converted.sizes or self.converted.key is not None:
+            raise OptisimError("fit draws its own chips: give it the model from convert, and the sizes as its settings")
         scale, is_float = max(spec.full_scales.values()), jnp.issubdtype(args[0].dtype, jnp.floating)
         stays_scaled = spec.scale_is_set or (scale >= 255 and is_float and np.abs(args[0]).max() < scale / 16)
         return self.clone(input_scale=1.0 if stays_scaled else scale)

@@ -1,7 +1,7 @@
 """A check on real-light results: an exported `.npz` summed again in plain NumPy, with none of optisim's physics.
 
 From each Gauss point of each detector, the exact spherical wave goes back to Gauss points of every aperture, and on to
-Gauss points of every pixel. It takes incoherent grey light of one line, one surface of phases, and square detectors.
+Gauss points of every pixel. It takes incoherent grey light of one line, one surface of phases or pillars, and square detectors.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -120,11 +120,14 @@ def transfer_matrix(design: Design) -> np.ndarray:
     spectrum_um, power = np.ravel(design.get("spectrum_um", design_um)), np.ravel(design.get("spectrum_weight", 1))
     total = np.zeros((len(design["source_um"]), len(detector_um)))
     every = slice(WAVELENGTH_STEP // 2, None, WAVELENGTH_STEP) if len(power) > 1 else slice(None)
-    for wavelength, share in zip(spectrum_um[every].tolist(), power[every], strict=True):
-        tiled = np.tile(phases * design_um / wavelength, (1, len(layer[0][1]), len(layer[1][1])))
+    for i in range(len(power))[every]:
+        wavelength, share = float(spectrum_um[i]), power[i]
+        made = np.exp(1j * phases * design_um / wavelength)
+        made = design["element_transmission"][i, design["element"]].reshape(made.shape) if "element" in design else made
+        tiled = np.tile(made, (1, len(layer[0][1]), len(layer[1][1])))
         masks = [
-            (area * np.exp(1j * (phase - np.pi * lens * (x**2 + y**2) / wavelength))).astype(np.complex64)
-            for phase, lens in zip(tiled, lenses, strict=True)
+            (area * mask * np.exp(-1j * np.pi * lens * (x**2 + y**2) / wavelength)).astype(np.complex64)
+            for mask, lens in zip(tiled, lenses, strict=True)
         ]
         weight = share * (design_um / wavelength) ** (2 * len(phases))  # each layer's A/(iλ)
         at_once = len(phases) == 1 and _along_axes(layer, image, gaps[0], wavelength, False)

@@ -17,10 +17,12 @@ from optisim.systems.metasurface import MetasurfaceConfig
 from optisim.systems.metasurface.settings import WHOLE_PIXELS
 
 DATA = ("mnist",)
-PARTS = ("quick", "paper", "slm", "slm-head", "layers", "transform")
+PARTS = ("quick", "paper", "slm", "slm-head", "pillars", "layers", "transform")
 DRAWS = 8
 LEVELS, ERROR_RAD = 8, 0.2
 PAPER_GEOMETRY = WHOLE_PIXELS | {"logit_scale": 150.0}
+# The example table, as if gaps under 0.1 µm could not be made. That leaves a range of about π.
+PILLARS = {"atoms": "tio2-pillars", "atoms_sizes_um": "0,0.15"}
 # Three modulators behind a display with a filter of 10 nm, with a lens against the first and the last.
 THREE_LAYERS = {
     "layers": 3,
@@ -55,6 +57,14 @@ def reproduce(study: Study) -> None:
         _report_faults(study, "slm-head", run, 1e4, "≥ 98.0%")
         frozen = study.train("slm-head-frozen", preset("slm-head", freeze_controls=True), "mnist")
         _report_faults(study, "slm-head with frozen random optics", frozen, 1e4, check=False)
+    if study.wants("pillars", "mnist"):
+        ideal, run = (
+            study.train("slm", preset("slm"), "mnist"),
+            study.train("pillars", preset("slm", **PILLARS), "mnist"),
+        )
+        built = ideal.changed(**PILLARS).accuracy_of(ideal.params)
+        study.report("slm's design, built of pillars that fall short of 2π", "mnist", percent(built))
+        _report(study, "trained for those pillars", run, "")
     if study.wants("layers", "mnist"):
         run = study.train("three-layers", preset("slm", **THREE_LAYERS), "mnist")
         _report(study, "three layers in green light", run, "under 15 minutes")
