@@ -1,7 +1,7 @@
 """A check on real-light results: an exported `.npz` summed again in plain NumPy, with none of optisim's physics.
 
 From each Gauss point of each detector, the exact spherical wave goes back to Gauss points of every aperture, and on to
-Gauss points of every pixel. It takes incoherent grey light of one line, one surface of phases or pillars, and square detectors.
+Gauss points of every pixel. It takes incoherent grey light, one surface of phases or pillars, and square detectors.
 """
 
 from collections.abc import Callable, Iterable, Mapping
