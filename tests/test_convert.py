@@ -215,6 +215,33 @@ def test_draws_follow_a_float64_bank_with_gradients_and_without_compiling_again(
         converted.draw(locking=2)
 
 
+def test_the_cost_counts_the_steps_that_a_loop_takes(rng):
+    def seven_times(weights, x):
+        return jax.lax.while_loop(
+            lambda loop: loop[0] < 7, lambda loop: (loop[0] + 1, dense(weights, loop[1])), (0, x)
+        )[1]
+
+    weights, x = {"w": rng.normal(size=(4, 4))}, np.ones((3, 4), np.float32)
+    assert convert(seven_times, weights, x, chip=LONE).cost(weights, x).optical_multiplications == 7 * 16
+
+
+def test_fit_gives_a_converted_model_its_data_as_saved_or_refuses(rng, tmp_path):
+    weights, x = {"w": jnp.asarray(rng.normal(size=(6, 1)), jnp.bfloat16)}, 200 * rng.random((60, 2, 3), np.float32)
+    data, options = (
+        (x, x.reshape(60, 6) @ np.float32(weights["w"])),
+        {"epochs": 0, "task": "regress", "pictures": False},
+    )
+    flat = convert(dense, weights, np.ones((1, 6), np.float32), chip=LONE)
+    assert optisim.fit(flat, data, out=tmp_path / "run", **options).metrics["test_original_r2"] > 0.9999
+    for model, message in (
+        (flat.draw(drift_k=1), "draws its own chips"),
+        (convert(lambda w, x: dense(w, x.reshape(-1, 6)), weights, np.ones((1, 3, 2)), chip=LONE), r"shape \(3, 2\)"),
+        (convert(lambda w, x, mask: dense(w, x * mask), weights, *np.ones((2, 1, 6)), chip=LONE), "one array"),
+    ):
+        with pytest.raises(OptisimError, match=message):
+            optisim.fit(model, data, out=tmp_path / "refused", **options)
+
+
 def test_the_cost_follows_the_heaters_the_link_budget_and_the_cores(rng):
     weights, x = {"w": rng.normal(size=(8, 6))}, rng.random((4, 8))
     x[0, 0] = -1
@@ -278,8 +305,8 @@ def test_a_converted_model_is_fine_tuned_tested_exported_and_reported_like_any_o
 
     run.export(tmp_path / "rings.csv")
     rings = np.genfromtxt(tmp_path / "rings.csv", delimiter=",", names=True, dtype=None, encoding="utf-8")
-    last = rings[rings["layer"] == "Dense_1"]
-    kernel = run.variables["params"]["Dense_1"]["kernel"]
+    last = rings[rings["layer"] == "Dense_0"]
+    kernel = run.variables["params"]["Dense_0"]["kernel"]
     np.testing.assert_allclose((last["target_weight"] * last["bank_gain"]).reshape(2, 12).T, kernel, atol=1e-5)
     page = optisim.write_report([run], tmp_path / "report.html").read_text(encoding="utf-8")
     assert "pj per multiplication" in page and "illustrative" in page and "cost" in run.pictures

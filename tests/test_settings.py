@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import re
 import shutil
+from functools import partial
 from typing import Literal, get_args, get_origin
 
 import flax.linen as nn
@@ -16,6 +17,8 @@ from own_devices import Filters
 from optisim import OptisimError
 from optisim.hardware.camera import Camera
 from optisim.layers.chip_parts import PoweredBanks
+from optisim.layers.cost import Load, cost_of
+from optisim.layers.weight_banks import WeightBanks
 from optisim.learning.config import SYSTEMS
 from optisim.learning.light import light_needed
 from optisim.learning.loop import Optimisation
@@ -49,7 +52,7 @@ DESIGNS = {
     ),
     "microring": (
         {"kernels": (2,), "keep_kernels": 2, "programming": "ring-by-ring"},  # which compiles much faster
-        [{"kernels": (4,), "prune_step": 1, **DETECTOR}, {}],
+        [{"kernels": (4,), "prune_step": 1, **DETECTOR}, {"output_bits": 6}],
     ),
     "nonnegative": ({"hidden": (3,)}, [{"optics": "attenuators", **DETECTOR}]),
     "percolation": ({"voters": 1, "grid_rows": 2, "grid_columns": 2}, [{"connectivity": 4}]),
@@ -99,6 +102,8 @@ OTHER = {
     "task": "recognise",
 }
 
+# These change only the last figures of a run, so they have a quicker test of their own.
+COSTS = {*PoweredBanks.names(), "locking_mw", "thermal_noise_e"} - {*WeightBanks.names()}
 LAB_FILES = {
     "spectrum": "um,power 9.9,1 10.1,2",
     "material": "um,n,k 1,2,0.1 20,3,0.1",
@@ -225,16 +230,29 @@ def verdicts(config, fields):
 @pytest.mark.slow
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_no_setting_is_ignored_and_each_has_an_effect_somewhere(system, tiny):
-    fields = dataclasses.fields(SYSTEMS[system])
+    fields = [field for field in dataclasses.fields(SYSTEMS[system]) if field.name not in COSTS]
     has_rig = any(field.name == "hardware" for field in fields)
     found = [verdicts(tiny(system, **changes), fields) for changes in [SIMULATED.get(system, {}), *[RIG] * has_rig]]
     waiting = [field for field in fields if all(one[field.name] == "refused" for one in found)]
     if system == "nonnegative":  # its rings are the microring system's, and are slow to calibrate
-        waiting = [field for field in waiting if field.name not in PoweredBanks.names()]
+        waiting = [field for field in waiting if field.name not in WeightBanks.names()]
     for changes in DESIGNS[system][1]:
         here = verdicts(tiny(system, **changes), waiting)
         waiting = [field for field in waiting if here[field.name] == "refused"]
     assert [field.name for field in waiting] == []
+
+
+@pytest.mark.parametrize(
+    ("system", "changes"),
+    [("microring", {"locking": 0.5}), ("nonnegative", {}), ("nonnegative", {"optics": "drop-rings"})],
+)
+def test_each_constant_of_the_cost_changes_it_or_is_refused(system, changes):
+    config, load = SYSTEMS[system].preset(**changes), Load(1000, 100, 1, 5000)
+    cost = partial(cost_of, loads=[load], multiplications=1e6, passive=not changes)
+    for field in (field for field in dataclasses.fields(config) if field.name in COSTS):
+        other = config.replace(**{field.name: other_value(field, getattr(config, field.name))})
+        figures = [cost(each).metrics() | {"illustrative_constants": ""} for each in (config, other)]
+        assert (figures[0] == figures[1]) == (field.name in other.idle_settings()), field.name
 
 
 @pytest.mark.parametrize("system", SYSTEMS)

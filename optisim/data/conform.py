@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from optisim.data.scale import Levels, common_background, later_scale, training_
 from optisim.errors import OptisimError
 from optisim.memory import require_memory
 
+# Whether inputs keep their shape, or become images. With None only vectors keep it. With "unscaled" all arrays do, and
+# their values too, but for 8-bit and 16-bit pictures.
+AsGiven = bool | None | Literal["unscaled"]
 # Decoded pictures are kept up to this many bytes. The rest are decoded again once the scale is known.
 KEPT_BYTES = 2**29
 FORMAT_1_SCALES = {"8-bit": 255.0, "16-bit": 65535.0}
@@ -46,12 +49,14 @@ def to_dataset(
     image_side: int,
     full_scale: float,
     targets: str,
-    as_given: bool | None,
+    as_given: AsGiven,
 ) -> Dataset:
     """Read data for the first time, which settles its shape, classes and scale."""
-    if as_given is None:
-        first = next(iter(raw.parts.values()))[0]
-        as_given = not first.picture and first.load().ndim == 2
+    if not isinstance(as_given, bool):
+        first, is_unscaled = next(iter(raw.parts.values()))[0], as_given == "unscaled"
+        array = None if first.picture else first.load()
+        as_given = array is not None and (array.ndim == 2 or (is_unscaled and array.dtype not in (np.uint8, np.uint16)))
+        full_scale = full_scale or float(as_given and is_unscaled)
     parts, fingerprint = _decoded_parts(raw, (image_side, image_side) if image_side else None, as_given)
     everything = [stack for stacks in parts.values() for stack in stacks]
     if as_given:

@@ -10,7 +10,7 @@ import numpy as np
 from optisim.console import say
 from optisim.data import containers, depth
 from optisim.data.arrays import read_array_files, read_memory
-from optisim.data.conform import to_dataset, to_dataset_like, to_inputs, to_test_split
+from optisim.data.conform import AsGiven, to_dataset, to_dataset_like, to_inputs, to_test_split
 from optisim.data.dataset import Dataset, DataSpec, Provenance, Split, unseen
 from optisim.data.depth import SYNTHETIC_DEPTH
 from optisim.data.download import DOWNLOADS, download
@@ -51,7 +51,7 @@ def load_dataset(
     image_side: int = 0,
     full_scale: float = 0.0,
     targets: str = "labels",
-    as_given: bool | None = False,
+    as_given: AsGiven = False,
 ) -> Dataset:
     """Read a data set, and split it for training, validation and testing.
 

@@ -55,7 +55,7 @@ class ChipProgram(Rewriter):
     Attributes:
       matrices: the optical layers' weights, by name.
       layers: every layer, optical or digital.
-      batch: the rows of the first input, which counts are divided by.
+      batch: the rows of the first input that has several axes, which counts are divided by.
       operations: the digital arithmetic outside the layers, for each row.
     """
 
@@ -74,7 +74,7 @@ class ChipProgram(Rewriter):
             Known(array, frozenset([name]), i) for i, (name, array) in enumerate(zip(names, call.arrays, strict=False))
         ]
         products = (survey := Survey()).follow(self.program, [*known, *[None] * (len(call.arrays) - len(known))])[1]
-        self.batch = len(self.inputs[0]) if self.inputs and jnp.ndim(self.inputs[0]) > 1 else 1
+        self.batch = next((len(array) for array in self.inputs if jnp.ndim(array) > 1), 1)
         self.matrices, self.layers = placement.place(products, self.batch, only, digital)
         self.operations = sum(survey.operations.values()) / self.batch
         self.name_at = {site: name for name, matrix in self.matrices.items() for site in matrix.products}
@@ -121,7 +121,7 @@ class ChipProgram(Rewriter):
                 matrix.as_weights(draw.chip.from_banks(gain * weights, matrix.shape)),
                 by_bank.swapaxes(-1, -2),
             )
-        key = salted(draw.key, self.inputs[0]) if self.inputs else draw.key  # each batch has noise of its own
+        key = reduce(salted, self.inputs, draw.key)  # each batch has noise of its own
         return self._run(partial(self._on_banks, realised, key, not calibration))
 
     def tally_signs(self) -> None:

@@ -101,7 +101,7 @@ class Cost:
         figures = self.metrics() | {"symbol_photons": self.symbol_photons}
         figures["power_mw, in the paper's terms"] = figures.pop("power_mw")
         rows = [
-            (name, f"{value:,.{0 if abs(value) >= 1000 else 3}f}".removesuffix(".000"))
+            (name, f"{value:,.0f}" if value >= 1000 else f"{value:.4g}")
             for name, value in figures.items()
             if isinstance(value, int | float)
         ]

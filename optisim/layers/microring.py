@@ -56,10 +56,10 @@ def convert(
       >>> weights, x = {"first": np.eye(3), "second": np.ones((3, 2))}, np.ones((5, 3))
       >>> network = lambda weights, x: jnp.tanh(x @ weights["first"]) @ weights["second"]
       >>> print(convert(network, weights, x, digital="second", chip=RingChip(programming="ring-by-ring")))
-      | layer  | runs              | weights | multiplications |
-      | ------ | ----------------- | ------- | --------------- |
-      | first  | optical           | 9       | 9               |
-      | second | digital: as asked | 6       | 6               |
+      | layer  | runs              | weights | multiplications for 1 of 5 inputs |
+      | ------ | ----------------- | ------- | --------------------------------- |
+      | first  | optical           | 9       | 9                                 |
+      | second | digital: as asked | 6       | 6                                 |
     """
     if not callable(model):
         raise OptisimError(f"the model must be a Flax module or a function f(variables, x), not {model!r:.60}")

@@ -99,13 +99,14 @@ class OnBanks:
         return replace(self, example=call, solution=self._do(_solution, call))
 
     def cost(self, variables: PyTree, *args: Any, **kwargs: Any) -> Cost:
-        """Energy, time and area for each row of the first input. Give typical inputs: their signs set the passes."""
+        """Energy, time and area for each row of the first input. Give typical ones: they set the passes and loops."""
         call, loads = Call.of(variables, args, kwargs), []
         chip = self.chip.replace(**{name: type(getattr(self.chip, name))(size) for name, size in self.sizes.items()})
         program, banks, signs = self.survey(call), self._do(_calibration, call), self._do(_signs, call)
         for layer in (layer for layer in program.layers if layer.optical):
             matrix, seen = program.matrices[layer.name], jax.tree.map(int, signs[layer.name])
-            steps, vectors = math.prod(matrix.stack), layer.multiplications / layer.weights
+            steps = math.prod(matrix.stack)
+            vectors = seen["vectors"] / (steps * matrix.groups * program.batch)
             visits = sum(product.repeats for product in matrix.products.values()) // steps
             heater_mw, signed = float(banks[layer.name].heater_mw.sum()), seen["signed"] / max(1, seen["vectors"])
             loads.append(Load(*matrix.shape, vectors, heater_mw, steps * matrix.groups, visits, signed))
@@ -121,18 +122,25 @@ class OnBanks:
         """The example's variables as `fit` trains them: Flax's own collections, or else their floats as "params"."""
         variables = self.example.arguments()[0]
         if _is_flax(variables):
-            return unfreeze(variables)
-        leaves = jax.tree.leaves_with_path(variables)
-        return {"params": {_flat_name(path): leaf for path, leaf in leaves if _is_trained(leaf)}}
+            collections = unfreeze(variables)
+        else:
+            leaves = jax.tree.leaves_with_path(variables)
+            collections = {"params": {_flat_name(path): leaf for path, leaf in leaves if _is_trained(leaf)}}
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, float) if _is_trained(leaf) else leaf, collections)
 
     def variables_from(self, collections: PyTree) -> PyTree:
         """The inverse: the model's own variables, from a run's `variables`."""
         variables = self.example.arguments()[0]
         if _is_flax(variables):
-            return {kind: {name: collections.get(kind, own)[name] for name in own} for kind, own in variables.items()}
-        return jax.tree.map_with_path(
-            lambda path, leaf: collections["params"][_flat_name(path)] if _is_trained(leaf) else leaf, variables
-        )
+            own = unfreeze(
+                {kind: {name: collections.get(kind, tree)[name] for name in tree} for kind, tree in variables.items()}
+            )
+            own, variables = nn.meta.unbox([own, unfreeze(variables)])
+        else:
+            own = jax.tree.map_with_path(
+                lambda path, leaf: collections["params"].get(_flat_name(path), leaf), variables
+            )
+        return jax.tree.map(lambda new, old: new.astype(old.dtype) if _is_trained(old) else new, own, variables)
 
     def __str__(self) -> str:
         rows = [
@@ -144,7 +152,8 @@ class OnBanks:
             )
             for each in self.layers
         ]
-        return markdown_table(("layer", "runs", "weights", "multiplications"), rows)
+        each = f"multiplications for 1 of {self.survey(self.example).batch} inputs"
+        return markdown_table(("layer", "runs", "weights", each), rows)
 
     def __repr__(self) -> str:
         return f"OnBanks({getattr(self.model, '__name__', type(self.model).__name__)})"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from optisim.layers.ring_chip import ChipDraw
-from optisim.physics.numerics import einsum, rounded, safe_sqrt, straight_through
+from optisim.physics.numerics import einsum, rounded, safe_sqrt
 
 Vectors = Float[Array, "groups vectors inputs"]
 Kernel = Float[Array, "groups inputs neurons"]
@@ -21,11 +21,12 @@ def detected_sums(draw: ChipDraw, key: PRNGKeyArray, x: Vectors, kernel: Kernel,
 
     Electronics scale each vector to a largest value of 1. Its positive values pass first and any negative ones second.
     Each tile of `core_inputs` has a converter for each neuron, and their results are added digitally. The `fast` model
-    has the gradient of the plain product, and adds the detectors' noise after the converters.
+    has the plain product's gradient in the signals and weights, and adds the detectors' noise after the converters.
     """
     if fast:
         noisy = _read(draw, key, *jax.lax.stop_gradient((x, kernel, gain)), late_noise=True)
-        return straight_through(einsum("gvi,gin->gvn", x, kernel), noisy)
+        plain = einsum("gvi,gin->gvn", x, kernel)
+        return noisy + (plain - jax.lax.stop_gradient(plain))
     return _read(draw, key, x, kernel, gain, late_noise=False)
 
 

@@ -124,12 +124,12 @@ class ConvertedModel(Model):
     """What `fit` trains in place of an `OnBanks`.
 
     Attributes:
-      input_scale: undoes the scaling of the data, since the model was trained on it as it is.
+      input_scale: undoes the scaling of pictures to 0 to 1, for a model that takes their counts.
     """
 
     converted: OnBanks
     input_scale: float = 1.0
-    takes_arrays = True
+    as_given = "unscaled"
     usual_settings = {"learning_rate": 1e-3}
 
     def setup(self) -> None:
@@ -154,17 +154,21 @@ class ConvertedModel(Model):
         return self.input_scale * inputs.reshape(-1, *shape)
 
     def for_data(self, spec: DataSpec) -> "ConvertedModel":
-        """Only 8-bit and 16-bit pictures keep their scaling to 0 to 1, unless the example was in their counts too."""
         args, outputs = self.optics.example[1], self.converted.survey(self.converted.example).outputs
         if not args or jnp.ndim(args[0]) < 2 or not hasattr(outputs, "shape") or outputs.shape[:1] != args[0].shape[:1]:
             raise OptisimError(
                 "to fit a converted model, it must take a batch as its first argument, and give one array"
             )
+        others = Call.of(None, args[1:], self.optics.example[2]).arrays
+        if any(
+            array.ndim and array.dtype != np.uint32 for array in others
+        ):  # numbers and random keys are the same for all
+            raise OptisimError("fit gives a model one array of inputs: join the others to it, or close over constants")
         if self.converted.sizes or self.converted.key is not None:
             raise OptisimError("fit draws its own chips: give it the model from convert, and the sizes as its settings")
         scale, is_float = max(spec.full_scales.values()), jnp.issubdtype(args[0].dtype, jnp.floating)
-        stays_scaled = spec.scale_is_set or (scale >= 255 and is_float and np.abs(args[0]).max() < scale / 16)
-        return self.clone(input_scale=1.0 if stays_scaled else scale)
+        takes_counts = not spec.scale_is_set and (not is_float or np.abs(args[0]).max() > scale / 16)
+        return self.clone(input_scale=scale if takes_counts else 1.0)
 
     def _call(self, network: Network, params: PyTree, inputs: Any) -> Call:
         trained, others = network.split(params)

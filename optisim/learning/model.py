@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 from matplotlib.figure import Figure
 
 from optisim.data import Dataset, DataSpec, Split
+from optisim.data.conform import AsGiven
 from optisim.errors import OptisimError
 from optisim.layers.optics import PlainMethods, Writer
 from optisim.learning.checkpoint import Checkpoints
@@ -48,8 +49,8 @@ class Model(PlainMethods):
     # Test figures that only training can measure, and that so say nothing about other data.
     measured_once: ClassVar[tuple[str, ...]] = ()
 
-    # Whether it takes the data's arrays in the shapes that they have, before it is tried on them as images.
-    takes_arrays: ClassVar[bool] = False
+    # How the data's inputs first reach it.
+    as_given: ClassVar[AsGiven] = None
     # The settings that `fit` has for it in place of the usual defaults.
     usual_settings: ClassVar[Mapping[str, Any]] = {}
 

@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 
 from optisim.console import say
 from optisim.data import Dataset, DataSpec, load_dataset
+from optisim.data.conform import AsGiven
 from optisim.data.sources import IN_MEMORY, Source, reload_dataset
 from optisim.errors import OptisimError, ShapeError, unknown
 from optisim.hardware.protocol import SIMULATED
@@ -125,7 +126,7 @@ def model_fields(model: nn.Module) -> list[str]:
 
 
 def read_data(
-    config: Config, given: Given, task: Task, spec: DataSpec | None = None, as_given: bool | None = False
+    config: Config, given: Given, task: Task, spec: DataSpec | None = None, as_given: AsGiven = False
 ) -> Dataset:
     """With the `spec` of a run that has started, the data is read as it was then."""
     if isinstance(given.arrays, Dataset):
@@ -157,9 +158,7 @@ def build(
         return network_for(config, given, task, data.spec), data
     is_open, first = data is None and not config.image_side and not isinstance(given.arrays, Dataset), None
     try:
-        first = data or read_data(
-            config, given, task, as_given=is_open and (getattr(given.model, "takes_arrays", False) or None)
-        )
+        first = data or read_data(config, given, task, as_given=is_open and getattr(given.model, "as_given", None))
         return _checked(network_for(config, given, task, first.spec), first), first
     except ShapeError as failure:
         if not is_open:
