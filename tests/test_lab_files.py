@@ -57,7 +57,13 @@ def test_raw_counts_give_the_line_without_background_noise_or_hot_pixels(tmp_pat
     in_db=st.booleans(),
     step=st.sampled_from([1, -1]),
     form=st.sampled_from(
-        [{}, {"separator": ";", "comma": True}, {"rows": True}, {"separator": "\t", "above": "LED 3\n\n"}]
+        [
+            {},
+            {"separator": ";", "comma": True},
+            {"rows": True},
+            {"separator": ", "},
+            {"separator": "\t", "above": "LED 3\n\n"},
+        ]
     ),
 )
 def test_every_form_of_a_spectrum_reads_alike(tmp_path, unit, named, in_db, step, form):

@@ -78,10 +78,7 @@ def read_series(path: str | Path) -> list[Series]:
     are the longest vectors, and the rows or columns of that length in any matrix.
     """
     path = Path(path)
-    found = _of_arrays(path) if path.suffix.lower() in ARRAY_SUFFIXES else series_of(read_table(path))
-    if not found:
-        raise OptisimError(f"{path} holds no series of numbers")
-    return found
+    return _of_arrays(path) if path.suffix.lower() in ARRAY_SUFFIXES else series_of(read_table(path))
 
 
 def series_of(table: Table) -> list[Series]:
@@ -89,10 +86,18 @@ def series_of(table: Table) -> list[Series]:
     path, (rows, columns) = table.path, table.values.shape
     texts = [column for column in range(columns) if np.isnan(table.values[:, column]).all()]
     numeric = [column for column in range(columns) if column not in texts]
+    if any(re.match(r"\d+[;\t|]-?\d", cell) for column in texts for cell in table.words.get(column, {}).values()):
+        raise OptisimError(f"{path} has two kinds of separator: save it with one decimal mark and no thousands marks")
+    if not numeric:
+        raise OptisimError(f"{path} holds no series of numbers")
     if len(numeric) > rows and (not table.names or texts == [0]):
         named = zip(*map(table.texts, texts), strict=True) if texts else [()] * rows
         values = table.numbers(numeric)
         return [Series(path, i + 1, " ".join(name).strip(), values[i].copy) for i, name in enumerate(named)]
+
+    has_header_above = table.title and table.title[-1].count(table.separator) == columns - 1
+    if has_header_above and any(re.fullmatch(r"[-+]?\d[\d.,]*", name) for name in table.names):
+        raise OptisimError(f"{path}, line {table.lines[0] - 1}: a cell is not a number")
 
     def column(index: int) -> Series:
         name = " ".join(names[index] for names in (table.names, table.units) if names).strip()
@@ -104,7 +109,9 @@ def series_of(table: Table) -> list[Series]:
 def _of_arrays(path: Path) -> list[Series]:
     arrays = {name: np.squeeze(load()) for name, load in open_container(path).items()}
     arrays = {name: array for name, array in arrays.items() if array.dtype.kind in "iuf" and array.ndim in (1, 2)}
-    length, found = max((max(array.shape) for array in arrays.values()), default=0), list[Series]()
+    if not arrays:
+        raise OptisimError(f"{path} holds no series of numbers")
+    length, found = max(max(array.shape) for array in arrays.values()), list[Series]()
     for name, array in ((name, array) for name, array in arrays.items() if length in array.shape):
         parts = np.atleast_2d(array if array.shape[-1] == length else array.T)
         for i, part in enumerate(parts, 1):

@@ -16,7 +16,7 @@ from optisim.text import decode_text
 
 SEPARATORS = ("\t", ";", "|", ",", " ")  # the first wins a tie
 SAMPLE_LINES = 40
-_NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?((\d+(\.\d*|,\d+)?|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _CELL_OF_SEVERAL_LINES = re.compile(r'"(?<![^\t;|,\r\n]")[^"\r\n]*[\r\n][^"]{0,200}"(?![^\t;|,\r\n])')
 _RULE = re.compile(r"[\s#%|+;,]*[-=_]{3}[-=_\s|+;,]*")

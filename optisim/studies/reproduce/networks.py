@@ -1,5 +1,7 @@
 """Three small digital networks for 28² images, to put on a chip."""
 
+from typing import Any
+
 import flax.linen as nn
 from jaxtyping import Array
 
@@ -47,5 +49,5 @@ class LSTM(nn.Module):
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
-        states = nn.RNN(nn.OptimizedLSTMCell(self.width, name="cell"))(images.reshape(len(images), 14, -1))
+        states: Any = nn.RNN(nn.OptimizedLSTMCell(self.width, name="cell"))(images.reshape(len(images), 14, -1))
         return nn.Dense(10)(states[:, -1])

@@ -77,9 +77,11 @@ class AreaSums:
 
     def _coherent_bytes(self, *, training: bool) -> float:
         """For each image, in light that is coherent or partly so."""
+        if not self.parts:
+            return 0.0
         fields = sum(planner.fields for planner in self.planners(training)) * self.config.surfaces
         sources = math.prod(self.layout.image_shape) * self.parts**2 if self.config.coherence_length_um else 1
-        return 40.0 * fields * sources * bool(self.parts)
+        return 40.0 * fields * sources
 
     @property
     def images_at_once(self) -> int:
