@@ -10,6 +10,7 @@ import pytest
 import trimesh
 
 import optisim
+from optisim.layers.chip_program import layer_number
 from optisim.output.files import write_csv
 from optisim.systems.metasurface.gds import MaskRules
 
@@ -93,7 +94,7 @@ def test_a_metasurface_as_a_table_a_mask_and_a_solid(few_digits, cli, refused, t
     assert solid.is_watertight
     assert solid.is_winding_consistent
     assert solid.volume == pytest.approx(2 * 140**2 * 10 + 25 * table["thickness_um"].sum(), rel=1e-5)
-    assert "suffix must be" in refused("export", run.path, "--to", tmp_path / "m.png")
+    assert "suffix must be" in refused("export", run.path, "--to", tmp_path / "m.jpg")
     assert "exists" in refused("export", run.path, "--to", tmp_path / "m.csv")
 
 
@@ -129,7 +130,7 @@ def test_heater_powers_and_ring_tolerances(few_digits, refused, tmp_path):
     run.export(tmp_path / "heaters.csv")
     heater_mw, chip = read_csv(tmp_path / "heaters.csv")["heater_mw"].reshape(4, 9), run.config
     kernel = run.params["Conv_0"]["kernel"].reshape(9, 4).T
-    given = chip.weights_at(heater_mw, chip.scatter_rad(4, optisim.layers.microring.layer_number(("Conv_0",))))
+    given = chip.weights_at(heater_mw, chip.scatter_rad(4, layer_number(("Conv_0",))))
     np.testing.assert_allclose(given, 0.8 * kernel / np.abs(kernel).max(axis=1, keepdims=True), atol=3e-3)
     assert "does not apply" in refused("export", run.path, "--to", tmp_path / "x.csv", "--levels", 4)
     assert severest_cost(run, "unseen_scatter_um") > 0.05
