@@ -78,7 +78,7 @@ def test_a_study_runs_whole_at_a_tiny_size(name, digits, tmp_path, monkeypatch):
     monkeypatch.setattr(Study, "pictures", False)
     for constant, value in {"PORTS": 2, "SIDES": (4,), "STEPS_PER_EPOCH": 2}.items():
         monkeypatch.setattr(transform, constant, value)
-    keep = np.flatnonzero(digits["y_train"][:250] < 3)
+    keep = np.flatnonzero(digits["y_train"][:250] < (10 if name == "chip" else 3))  # its networks have ten outputs
     np.savez(tmp_path / "d.npz", x=digits["x_train"][keep], y=digits["y_train"][keep])
     np.savez(tmp_path / "c.npz", **np.load(tmp_path / "d.npz"), class_names=["airplane", "b", "c"])
     data = [f"{one}={tmp_path / ('c.npz' if one == 'cifar10' else 'd.npz')}" for one in STUDIES[name].DATA]
