@@ -46,6 +46,7 @@ def test_a_run_learns_and_holds_what_is_promised(run, cli):
     assert json.loads(cli("evaluate", run.path, "--json", "--data", "mnist-sample"))["test_size"] == 1000
 
 
+@pytest.mark.slow
 def test_the_stored_config_repeats_the_run_and_a_seed_changes_it(run, cli, tmp_path):
     config = tmp_path / "windows.toml"
     config.write_bytes(b"\xef\xbb\xbf" + (run.path / "config.toml").read_bytes().replace(b"\n", b"\r\n"))

@@ -32,6 +32,7 @@ def test_arrays_learn_and_open_again(few_digits, tmp_path, design):
     np.testing.assert_allclose(run.scores(test.inputs[:1]), run.scores(test.inputs)[:1], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_users_positions_travel_with_the_run_and_recognition_names_its_class(few_digits, rng, cli, refused, tmp_path):
     positions = rng.uniform([-4e4, -4e4, 2e4], [4e4, 4e4, 7e4], (200, 3))
     flags = ["train", "lightfield", "--data", few_digits, "--image-side", 12, "--epochs", 20, "--out", tmp_path / "run"]

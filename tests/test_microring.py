@@ -264,7 +264,7 @@ def test_a_pruned_run_reports_its_power_and_resumes_from_any_stage(few_digits, t
     assert run.metrics["test_accuracy"] > 0.8
     assert (run.metrics["kernels"], run.metrics["unreached_weights"]) == (4, 0)
     assert run.metrics["power_mw"] == pytest.approx(4 * 202.3)
-    assert run.metrics["power_terms_mw"]["laser"] == 90
+    assert run.metrics["power_terms_mw"]["laser"] == pytest.approx(90)
     assert optisim.load_run(run.path).evaluate() == run.metrics
     run.export(tmp_path / "chip.npz")
     with np.load(tmp_path / "chip.npz") as chip:

@@ -144,6 +144,7 @@ def test_gradients_match_finite_differences_for_phases_and_positions(x64, rng):
         assert both(point)[1] @ direction == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(
     wavelength=st.floats(0.4, 12),

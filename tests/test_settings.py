@@ -52,7 +52,7 @@ DESIGNS = {
     ),
     "microring": (
         {"kernels": (2,), "keep_kernels": 2, "programming": "ring-by-ring"},  # which compiles much faster
-        [{"kernels": (4,), "prune_step": 1, **DETECTOR}, {"output_bits": 6}],
+        [{"kernels": (4,), "prune_step": 1, **DETECTOR}, {"output_bits": 6}, {}],
     ),
     "nonnegative": ({"hidden": (3,)}, [{"optics": "attenuators", **DETECTOR}]),
     "percolation": ({"voters": 1, "grid_rows": 2, "grid_columns": 2}, [{"connectivity": 4}]),
