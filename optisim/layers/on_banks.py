@@ -17,7 +17,7 @@ from optisim.errors import unknown
 from optisim.layers.chip_program import Call, ChipProgram
 from optisim.layers.cost import Cost, Load, cost_of
 from optisim.layers.placement import Layer, name_of_leaf
-from optisim.layers.ring_chip import TRACEABLE, ChipDraw, RingChip
+from optisim.layers.ring_chip import TRACEABLE, ChipDraw, RingChip, drawn_chip_number
 from optisim.layers.tallies import counted, is_traced, tallied, tally, warn_of
 from optisim.layers.weight_banks import Programmed
 from optisim.output.tables import markdown_table
@@ -183,7 +183,7 @@ class OnBanks:
         design, fixed = replace(self, key=None, sizes={}), call.fixed  # the cache must hold no traced value
 
         def work(arrays: list[Array], key: Array | None, sizes: PyTree, solution: Array | None) -> PyTree:
-            number = 0 if key is None else jax.random.randint(key, (), 1, 2**30)
+            number = 0 if key is None else drawn_chip_number(key)
             draw = ChipDraw(design.chip, jax.random.key(design.chip.chip_seed) if key is None else key, number, sizes)
             return job(design.traced(Call(arrays, fixed), draw), solution)
 

@@ -96,6 +96,11 @@ class RingChip(PoweredBanks):
         }
 
 
+def drawn_chip_number(key: PRNGKeyArray) -> Array:
+    """The `number` of a random chip, which is never the 0 of `chip_seed`'s own."""
+    return jax.random.randint(key, (), 1, 2**30)
+
+
 class ChipDraw(NamedTuple):
     """One chip at one temperature. The methods take the banks of several layers, one after another.
 

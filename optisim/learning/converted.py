@@ -20,7 +20,7 @@ from optisim.layers.chip_program import Call, layer_number
 from optisim.layers.cost import Cost, Load, cost_of
 from optisim.layers.on_banks import OnBanks
 from optisim.layers.optics import Imperfection, Optics
-from optisim.layers.ring_chip import TRACEABLE, WEIGHT_ERRORS, ChipDraw, RingChip
+from optisim.layers.ring_chip import TRACEABLE, WEIGHT_ERRORS, ChipDraw, RingChip, drawn_chip_number
 from optisim.layers.weight_banks import Programmed, WeightBanks
 from optisim.learning.batches import in_batches
 from optisim.learning.model import Inventory, Model, count_values
@@ -104,7 +104,7 @@ class ChipOptics(Optics):
         conditions = self.conditions
         if conditions.finding_for_batch or self.is_initializing():
             return jnp.zeros((len(inputs), *self.output_shape))
-        number = jax.random.randint(self.key, (), 1, 2**30) if conditions.new_device else 0
+        number = drawn_chip_number(self.key) if conditions.new_device else 0
         draw = ChipDraw(self.current, self.key, number, {n: s for n, s in conditions.sizes.items() if n in TRACEABLE})
         if conditions.training and conditions.progress is not None:
             share = jnp.minimum(1, conditions.progress / RAMP)

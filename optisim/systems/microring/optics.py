@@ -18,7 +18,7 @@ from optisim.layers.chip_program import layer_number
 from optisim.layers.convolution import convolve, convolve_and_pool, patches, pooled
 from optisim.layers.cost import Load, cost_of
 from optisim.layers.optics import PHOTONS, Imperfection, Optics
-from optisim.layers.ring_chip import SIGNAL_ERRORS, TRACEABLE, ChipDraw, RingChip
+from optisim.layers.ring_chip import SIGNAL_ERRORS, TRACEABLE, ChipDraw, RingChip, drawn_chip_number
 from optisim.layers.signal_path import detected_sums
 from optisim.layers.weight_banks import Programmed
 from optisim.physics.microring import bank_weights
@@ -82,7 +82,7 @@ class CalibratedBanks(Optics):
     @property
     def chip_number(self) -> Any:
         """Each draw of a tolerance study is another chip, calibrated afresh. The run's own is number 0."""
-        return jax.random.randint(self.chip_key, (), 1, 2**30) if self.conditions.new_device else 0
+        return drawn_chip_number(self.chip_key) if self.conditions.new_device else 0
 
     @property
     def banks_number(self) -> Any:
