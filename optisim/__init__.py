@@ -10,6 +10,7 @@ from optisim.learning.model import Model
 from optisim.learning.trainer import Trained
 from optisim.runs.run import Run, load_run
 from optisim.runs.training import fit, train
+from optisim.studies.hardware_check import check_hardware
 from optisim.studies.report import write_report
 from optisim.studies.sweeps import sweep
 from optisim.studies.tolerances import tolerance
@@ -33,6 +34,7 @@ __all__ = [
     "Run",
     "Surrogate",
     "Trained",
+    "check_hardware",
     "fit",
     "fit_ring",
     "join_processes",

@@ -1,6 +1,7 @@
 """The `optisim` command: parses arguments and prints."""
 
 import argparse
+import dataclasses
 import io
 import json
 import os
@@ -25,6 +26,7 @@ from optisim.runs.folder import RunFolder
 from optisim.runs.run import load_run
 from optisim.runs.training import folder_to_resume, train_given
 from optisim.settings import read_toml
+from optisim.studies.hardware_check import check_hardware
 from optisim.studies.inspection import KINDS, inspect_file
 from optisim.studies.report import write_report
 from optisim.studies.reproduce import STUDIES, reproduce
@@ -37,6 +39,7 @@ from optisim.systems.microring.spectrum import write_spectrum
 from optisim.text import one_line
 
 EXPORT_OPTIONS = (Panel, MaskRules)
+DRIVER_ALONE = "driver"
 
 
 def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -79,6 +82,20 @@ def _train(args: argparse.Namespace) -> None:
         print(f"run folder: {run.path}")
 
 
+def _check_hardware(args: argparse.Namespace) -> None:
+    config, flags, own = None, settings_given(args), _given(args, "model", "task")
+    if not (hardware := flags.get("hardware")):
+        raise OptisimError("say which hardware to check, with --hardware")
+    if args.system != DRIVER_ALONE:
+        settings = read_toml(args.config) if args.config else {}
+        usual = Given(**own).loaded().usual_settings
+        config = SYSTEMS[args.system].from_file(args.preset or "quick", settings, flags, **usual)
+    found = check_hardware(hardware, config, **own)
+    print(json.dumps(dataclasses.asdict(found)) if args.json else found.report())
+    if found.problems:
+        raise OptisimError(f"the hardware is not ready: {found.problems[0]}")
+
+
 def _sweep(args: argparse.Namespace) -> None:
     found = sweep(args.file, args.out, **_given(args, "data", "epochs"), **_given_again(args))
     if devices.leads():
@@ -89,7 +106,8 @@ def _sweep(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    metrics = load_run(args.run, **_given_again(args)).evaluate(args.data, invert=args.invert, **settings_given(args))
+    run = load_run(args.run, **_given_again(args), camera_pixel_um=args.camera_pixel_um)
+    metrics = run.evaluate(args.data, invert=args.invert, **settings_given(args))
     if args.json:
         print(json.dumps(metrics))
     else:
@@ -174,24 +192,41 @@ def build_parser() -> Parser:
     help = "an imperfection of your own optics"
     own_imperfections = {"type": parse_size, "metavar": "NAME=VALUE", "help": help, **listed}
 
-    sub = command("train", _train, "train one of the systems, or your own MODULE:FACTORY")
-    systems = sub.add_subparsers(dest="system", required=True, metavar="SYSTEM")
-    for name, config_type in SYSTEMS.items():
+    def for_system(systems: Any, name: str, add_own: Callable[[argparse.ArgumentParser], None]) -> None:
+        config_type = SYSTEMS[name]
         description = f"{config_type.__doc__} Values in brackets are the quick preset's."
         sub = systems.add_parser(name, help=config_type.__doc__, description=description)
         sub.add_argument("--preset", metavar="|".join(config_type.presets), help="where settings start [quick]")
         sub.add_argument("--config", type=Path, metavar="FILE.toml", help="overrides the preset; flags override both")
-        sub.add_argument("--out", type=Path, metavar="RUN", help=f"the run folder [runs/{name}, numbered if taken]")
-        sub.add_argument("--resume", action="store_true", help="continue the run, if there is one")
-        help = "replace the run in --out, once the new one has finished"
-        sub.add_argument("--overwrite", action="store_true", help=help)
-        sub.add_argument("--pictures", help="draw the run's pictures", **switch)
-        add_devices(sub, processes=True)
+        add_own(sub)
         if name == "model":
             add_model(sub)
             sub.add_argument("--set", **own_imperfections)
         for subject, names in config_type.by_subject().items():
             add_settings(sub.add_argument_group(subject), config_type, names, with_values=True)
+
+    def for_training(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--out", type=Path, metavar="RUN", help="the run folder [runs/SYSTEM, numbered if taken]")
+        sub.add_argument("--resume", action="store_true", help="continue the run, if there is one")
+        help = "replace the run in --out, once the new one has finished"
+        sub.add_argument("--overwrite", action="store_true", help=help)
+        sub.add_argument("--pictures", help="draw the run's pictures", **switch)
+        add_devices(sub, processes=True)
+
+    def for_checking(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--json", action="store_true", help="print one JSON object")
+
+    sub = command("train", _train, "train one of the systems, or your own MODULE:FACTORY")
+    systems = sub.add_subparsers(dest="system", required=True, metavar="SYSTEM")
+    for name in SYSTEMS:
+        for_system(systems, name, for_training)
+
+    sub = command("check-hardware", _check_hardware, "take a few frames before a long run; it has the flags of train")
+    systems = sub.add_subparsers(dest="system", required=True, metavar="SYSTEM")
+    for name in (name for name, config_type in SYSTEMS.items() if "hardware" in config_type.names()):
+        for_system(systems, name, for_checking)
+    for_checking(sub := systems.add_parser(DRIVER_ALONE, help="a driver on its own, which is the default"))
+    add_settings(sub, SYSTEMS["model"], ["hardware"], with_values=False)
 
     sub = command("sweep", _sweep, "train a grid of settings and seeds; a second call does what is missing")
     sub.add_argument("file", type=Path, metavar="FILE.toml")
@@ -205,6 +240,8 @@ def build_parser() -> Parser:
     sub.add_argument("--data", metavar="SOURCE", help="test on this instead of the run's own data")
     sub.add_argument("--json", action="store_true", help="print one JSON object with the keys of metrics.json")
     sub.add_argument("--hardware", metavar="simulated|MODULE:FACTORY", help="measure on this hardware")
+    help = "the hardware gives whole frames, and the run was not trained on its camera"
+    sub.add_argument("--camera-pixel-um", type=float, metavar="X", help=help)
 
     inverting: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "help": "take the images' negatives"}
     sub.add_argument("--invert", **inverting)
@@ -302,15 +339,23 @@ def build_parser() -> Parser:
     return parser
 
 
+def _in_full(words: list[str]) -> list[str]:
+    """A MODULE:FACTORY may stand in place of a system, and a driver may be checked without one."""
+    command, first = (*words, "", "")[:2]
+    is_check, has_driver = command == "check-hardware", any(word.startswith("--hardware") for word in words)
+    if is_check and first.startswith("--") and first != "--help":
+        return [command, DRIVER_ALONE, *words[1:]]
+    if is_check and ":" in first and not has_driver:
+        return [command, DRIVER_ALONE, "--hardware", *words[1:]]
+    return [command, "model", "--model", *words[1:]] if (is_check or command == "train") and ":" in first else words
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # redirected output on Windows has no Greek letters
     try:
-        words = list(sys.argv[1:] if argv is None else argv)
-        if words[:1] == ["train"] and ":" in "".join(words[1:2]):
-            words[1:1] = ["model", "--model"]
-        args = build_parser().parse_args(words)
+        args = build_parser().parse_args(_in_full(list(sys.argv[1:] if argv is None else argv)))
         _choose_devices(args)
         args.action(args)
     except FAILURES as error:

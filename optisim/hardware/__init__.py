@@ -1,5 +1,7 @@
-"""Black-box hardware: the protocol, the record of its captures, and simulated rigs that implement it."""
+"""Black-box hardware: the protocol, drivers, the record of captures, and what surrogates and simulated rigs share."""
 
 from optisim.hardware.protocol import Hardware
+from optisim.hardware.record import read_capture
+from optisim.hardware.slmsuite_driver import SlmsuiteDriver
 
-__all__ = ["Hardware"]
+__all__ = ["Hardware", "SlmsuiteDriver", "read_capture"]

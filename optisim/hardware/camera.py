@@ -1,6 +1,6 @@
 """All access to hardware: it clips what is sent, checks the frames that come back, and stores the good ones."""
 
-import re
+import math
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -12,95 +12,114 @@ import jax
 import numpy as np
 
 from optisim.errors import OptisimError
-from optisim.hardware.health import DARK_FRAMES, Capture, Health, check_exposure
+from optisim.hardware.health import DARK_FRAMES, Health, check_exposure
 from optisim.hardware.protocol import Hardware
-from optisim.output.files import arrays_bytes, read_arrays
-from optisim.output.ledger import Ledger
+from optisim.hardware.record import Capture, Record
+from optisim.hardware.view import View
 
-# A failure or a kill loses at most the call that was under way.
-FRAMES_PER_CALL = 64
-STORED = re.compile(r"(.+-\d{6})_(\d+)\.npz")
+# A failure or a kill loses at most the call that was under way. The pixels bound the memory that a call takes.
+FRAMES_PER_CALL, PIXELS_PER_CALL = 64, 2**24
+# How the names of these captures start.
+TEST, REGISTRATION = "test", "register"
 
 
 class Camera:
     """A hardware driver with a record of its captures, so that a resumed run need not take them again.
 
     Captures have names. One that is already in `folder` is read back. Cameras that share a folder each start their
-    files' names with a `prefix`.
+    files' names with a `prefix`. With a `view`, whole frames are stored and their readings returned, but the final
+    test keeps only its readings.
     """
 
-    def __init__(self, hardware: Hardware, folder: Path | None = None, prefix: str = "") -> None:
-        self.hardware, self.folder, self.prefix, self._health = hardware, folder, prefix, Health()
+    def __init__(
+        self, hardware: Hardware, folder: Path | None = None, prefix: str = "", view: View | None = None
+    ) -> None:
+        self.hardware, self.view, self.record, self._health = hardware, view, Record(folder, prefix), Health()
         self._last: tuple[str, Capture] | None = None
-        files = folder.glob(f"{prefix}*.npz") if folder else ()
-        stored = (STORED.fullmatch(path.name.removeprefix(prefix)) for path in files)
-        self._sizes = {match[1]: int(match[2]) for match in stored if match}
+        self._at_once = int(np.clip(PIXELS_PER_CALL // math.prod(hardware.output_shape), 1, FRAMES_PER_CALL))
 
-    def frames_taken(self) -> int:
-        """The number of frames captured, apart from those of the final test."""
-        return sum(size for name, size in self._sizes.items() if not name.startswith("test"))
+    def through(self, view: View) -> "Camera":
+        """The same camera and record, read through a view."""
+        camera = Camera(self.hardware, view=view)
+        camera.record = self.record
+        return camera
+
+    def frames_taken(self, *only: str) -> int:
+        """The number of frames before the final test, or of those whose names start with one of `only`."""
+        sizes = self.record.sizes.items()
+        return sum(size for name, size in sizes if (name.startswith(only) if only else not name.startswith(TEST)))
 
     def capture(
         self, name: str, inputs: Any, controls: Any, check: Callable[[np.ndarray], None] | None = None
     ) -> Capture:
         """Capture a frame for each input. Frames that fail `check` are not stored, so a resumed run retakes them."""
         inputs, controls = _safe(inputs), _safe(controls)
+        step = FRAMES_PER_CALL if self._keeps_readings(name) else self._at_once
         calls = [
-            self._call(f"{name}-{start:06d}", inputs[start : start + FRAMES_PER_CALL], controls, check)
-            for start in range(0, len(inputs), FRAMES_PER_CALL)
+            self._call(f"{name}-{start:06d}", inputs[start : start + step], controls, check)
+            for start in range(0, len(inputs), step)
         ]
         return _joined(calls)
 
-    def recall(self, name: str) -> Capture:
-        """A capture that an earlier attempt stored."""
-        calls = [self._read(call) for call in sorted(self._sizes) if call.rpartition("-")[0] == name]
-        if not calls:
-            raise OptisimError(f"the capture {name} is missing from {self.folder}")
-        return _joined(calls)
+    def unchecked(self, name: str, inputs: Any, controls: Any) -> np.ndarray:
+        """The frames of probes that may well be dark or alike."""
+        return self.capture(name, inputs, controls, lambda frames: None).frames
 
-    def stand_in(self, name: str) -> Callable[[Any, Any], np.ndarray]:
-        """A function that runs the hardware in place of some optics. Its captures are numbered under `name`."""
+    def recall(self, name: str, frames: int) -> Capture | None:
+        """A capture that an earlier attempt stored, if it got so many frames."""
+        calls = [call for call in sorted(self.record.sizes) if call.rpartition("-")[0] == name and call in self.record]
+        if sum(self.record.sizes[call] for call in calls) < frames:
+            return None
+        return _joined(list(map(self._read, calls)))
+
+    def forget(self, start: str) -> None:
+        """Set aside the captures whose names start so, and a resumed run takes them again."""
+        for name in [name for name in self.record.sizes if name.startswith(start)]:
+            self.record.set_aside(name)
+
+    def stand_in(self, name: str, taken: list[Capture] | None = None) -> Callable[[Any, Any], np.ndarray]:
+        """A function that runs the hardware in place of some optics. It numbers its captures, and lists them."""
         numbers = count()
-        return lambda inputs, controls: self.capture(f"{name}-{next(numbers):04d}", inputs, controls).frames
 
-    def check_exposure(self, inputs: np.ndarray, controls: np.ndarray) -> None:
-        """Show two dark frames and some typical inputs, and stop if the camera could not tell them apart."""
+        def run(inputs: Any, controls: Any) -> np.ndarray:
+            capture = self.capture(f"{name}-{next(numbers):04d}", inputs, controls)
+            if taken is not None:
+                taken.append(capture)
+            return capture.frames
 
-        def check(frames: np.ndarray) -> None:
-            check_exposure(frames)
-            if fault := Health().fault(Capture(shown, _safe(controls), frames), None, self._frames):
-                raise OptisimError(fault)
+        return run
 
+    def check_exposure(self, inputs: np.ndarray, controls: np.ndarray) -> np.ndarray:
+        """Show two dark inputs and some typical ones, and stop if the camera cannot tell them apart. Gives the dark."""
         shown = _safe(np.concatenate([np.zeros((DARK_FRAMES, *inputs.shape[1:])), inputs]))
-        self._health = Health(self.capture("exposure", shown, controls, check))
+        if (capture := self.recall("exposure", len(shown))) is None:
+            capture = self.capture("exposure", shown, controls, lambda frames: None)
+            try:
+                check_exposure(capture.frames)
+                if fault := Health().fault(capture, None, self._readings):
+                    raise OptisimError(fault)
+            except OptisimError:
+                self.forget("exposure")
+                raise
+        self._health = Health(capture)
+        return capture.frames[:DARK_FRAMES]
 
     @property
     def _remedy(self) -> str:
-        return "; the good captures are kept, so mend it and --resume" if self.folder else ""
+        return "; the good captures are kept, so mend it and --resume" if self.record.folder else ""
 
     def _failure(self, what: str) -> OptisimError:
         return OptisimError(f"the hardware's capture {what}{self._remedy}")
 
-    def _path(self, name: str) -> Path:
-        assert self.folder
-        return self.folder / f"{self.prefix}{name}_{self._sizes[name]}.npz"
+    def _keeps_readings(self, name: str) -> bool:
+        return bool(self.view and (name.startswith(TEST) or not self.record.folder))
+
+    def _seen(self, frames: np.ndarray) -> np.ndarray:
+        return self.view(frames) if self.view else frames
 
     def _read(self, name: str) -> Capture:
-        return Capture(**read_arrays(self._path(name)))
-
-    def _keep(self, name: str, capture: Capture) -> None:
-        self._sizes[name] = len(capture.inputs)
-        if self.folder:
-            Ledger(self.folder.parent).write(self._path(name), arrays_bytes(capture._asdict()))
-
-    def _set_aside(self, name: str) -> None:
-        """Move a stored capture to where a resumed run does not look."""
-        if self.folder:
-            ledger, path = Ledger(self.folder.parent), self._path(name)
-            aside = self.folder / "set-aside"
-            ledger.write(aside / f"{len(list(aside.glob('*')))}-{path.name}", path.read_bytes())
-            path.unlink()
-        del self._sizes[name]
+        stored = self.record.read(name)
+        return stored if self._keeps_readings(name) else stored._replace(frames=self._seen(stored.frames))
 
     def _frames(self, inputs: np.ndarray, controls: np.ndarray) -> np.ndarray:
         try:
@@ -114,29 +133,37 @@ class Camera:
             raise self._failure("returned NaN or infinite values")
         return frames
 
+    def _readings(self, inputs: np.ndarray, controls: np.ndarray) -> np.ndarray:
+        starts = range(0, len(inputs), self._at_once)
+        return np.concatenate([self._seen(self._frames(inputs[i : i + self._at_once], controls)) for i in starts])
+
     def _call(self, name: str, inputs: np.ndarray, controls: np.ndarray, check: Callable | None) -> Capture:
-        if self.folder and name in self._sizes:
+        if name in self.record:
             capture = self._read(name)
             same_inputs = capture.inputs.shape == inputs.shape and np.abs(capture.inputs - inputs).mean() < 0.02
-            if not same_inputs or not np.allclose(capture.controls, controls, atol=0.05):
+            if not same_inputs or np.mean(np.abs(capture.controls - controls) > 0.05) > 0.001:  # phases may wrap
                 raise OptisimError(f"the stored capture {name} is not the one that this run now asks for")
             self._last = None
             return capture
-        capture, extra = Capture(inputs, controls, self._frames(inputs, controls)), []
+        only_readings, taken = self._keeps_readings(name), list[Capture]()
 
         def show(inputs: np.ndarray, controls: np.ndarray) -> np.ndarray:
-            extra.append(Capture(inputs, controls, self._frames(inputs, controls)))
-            return extra[-1].frames
+            taken.append(
+                Capture(inputs, controls, (self._readings if only_readings else self._frames)(inputs, controls))
+            )
+            return taken[-1].frames if only_readings else self._seen(taken[-1].frames)
 
+        capture = Capture(inputs, controls, show(inputs, controls))
         if check:
             check(capture.frames)
         elif fault := self._health.fault(capture, self._last and self._last[1], show):
             if self._last and self._health.ends_like(self._last[1], capture):
-                self._set_aside(self._last[0])
+                self.record.set_aside(self._last[0])
             raise OptisimError(fault + self._remedy)
-        for number, checking in enumerate(extra):
-            self._keep(f"{name}.check-{number:06d}", checking)
-        self._keep(name, capture)
+        is_whole = not only_readings and (self.view is not None or name.startswith(REGISTRATION))
+        for number, checking in enumerate(taken[1:]):
+            self.record.keep(f"{name}.check-{number:06d}", checking, whole=is_whole)
+        self.record.keep(name, taken[0], whole=is_whole)
         self._last = name, capture
         return capture
 

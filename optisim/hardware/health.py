@@ -2,22 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from optisim.errors import OptisimError
+from optisim.hardware.record import Capture
 
 DARK_FRAMES = 2
 STALE_RUN = 3  # this many equal frames in a row are looked into, even if the camera then recovers
-
-
-class Capture(NamedTuple):
-    """A batch of inputs, the one setting of the controls that they were shown at, and the frames that came back."""
-
-    inputs: Any
-    controls: Any
-    frames: Any
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> float:
@@ -70,7 +63,7 @@ class Health:
     def _is_blank(self, capture: Capture) -> bool:
         """Whether well-lit inputs gave blank frames, or a fiftieth of the light that they gave at the start."""
         inputs, controls, frames = capture
-        if len(inputs) < 16 or inputs.mean() < 0.01 or controls.mean() < 0.25:
+        if len(inputs) < 4 or inputs.mean() < 0.01 or controls.mean() < 0.25:
             return False
         if np.ptp(frames) == 0 or self.exposure is None:
             return bool(np.ptp(frames) == 0)

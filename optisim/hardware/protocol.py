@@ -15,7 +15,7 @@ class Hardware(Protocol):
     Attributes:
       input_shape: of one input, in intensities from 0 to 1.
       control_shape: of the controls, which run from 0 to 1.
-      output_shape: of one frame.
+      output_shape: of one frame: the optics' readings, or the (rows, columns) of a whole camera.
     """
 
     input_shape: tuple[int, ...]
@@ -46,14 +46,21 @@ class Shapes(NamedTuple):
         return cls(*(tuple(getattr(optics, name)) for name in cls._fields))
 
 
-def check_driver(hardware: Hardware, expected: Shapes, label: str) -> None:
-    """Refuse a driver that cannot stand in for the optics with this label."""
+def check_protocol(hardware: Hardware) -> None:
+    """Refuse an object that is no driver."""
     for name in (*Shapes._fields, "capture"):
         if not hasattr(hardware, name):
             raise OptisimError(f"the hardware has no {name}")
+    for name, shape in ((name, getattr(hardware, name)) for name in Shapes._fields):
+        if np.ndim(shape) != 1 or not all(isinstance(size, int | np.integer) and size > 0 for size in shape):
+            raise OptisimError(f"the hardware needs its {name} as a tuple of positive sizes, not {shape!r}")
+
+
+def check_shapes(hardware: Hardware, expected: Shapes, label: str, frames_remedy: str = "") -> None:
+    """Refuse a driver that cannot stand in for the optics with this label."""
     for name, shape in expected._asdict().items():
         if not np.array_equal(getattr(hardware, name), shape):
             raise OptisimError(
                 f"the hardware's {name} is {getattr(hardware, name)}, but {label} needs {shape}: "
-                "change the settings to match the hardware"
+                "change the settings to match the hardware" + frames_remedy * (name == "output_shape")
             )

@@ -2,19 +2,18 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from optisim.errors import OptisimError
 from optisim.hardware.protocol import Shapes
 from optisim.physics.numerics import rounded
-from optisim.physics.photodetector import detect
 
-BLOCK = 2**14
+MOST_PIXELS = 2**23
 
 
 class SimulatedRig(ABC):
@@ -37,10 +36,42 @@ class SimulatedRig(ABC):
     def _expected(self) -> Any:
         return jax.jit(self.expected)
 
+    def noiseless(self, inputs: np.ndarray, controls: np.ndarray) -> np.ndarray:
+        return np.asarray(self._expected(self.faults, inputs, controls))
+
     def capture(self, inputs: np.ndarray, controls: np.ndarray) -> np.ndarray:
-        # The inputs and controls seed the noise, so that a resumed run or a repeated evaluation gets the same frames.
-        rng = np.random.default_rng([self.seed, zlib.crc32(inputs.tobytes()), zlib.crc32(controls.tobytes())])
-        return self.add_noise(rng, np.asarray(self._expected(self.faults, inputs, controls)))
+        return self.add_noise(rng_for(self.seed, inputs, controls), self.noiseless(inputs, controls))
+
+
+def rng_for(seed: int, inputs: np.ndarray, controls: np.ndarray) -> np.random.Generator:
+    """The request seeds the noise, so that a resumed run or a repeated evaluation gets the same frames."""
+    return np.random.default_rng([seed, zlib.crc32(inputs.tobytes()), zlib.crc32(controls.tobytes())])
+
+
+class CameraPose:
+    """A simulated camera that takes in a little more than a field of (y, x) half-widths.
+
+    It is turned, off centre, distorted and not quite of its stated scale. With an even seed it is mirrored too.
+    """
+
+    def __init__(self, reach_um: np.ndarray, pixel_um: float, seed: int, severity: float) -> None:
+        rng, self.pixel_um, self.reach_um = np.random.default_rng([seed, 1]), pixel_um, float(reach_um.max())
+        self.shape = tuple(np.ceil(2 * reach_um * (1 + 0.07 * severity) * [1, 1.2] / pixel_um).astype(int).tolist())
+        if min(self.shape) < 8 or self.shape[0] * self.shape[1] > MOST_PIXELS:
+            raise OptisimError(
+                f"with camera_pixel_um {pixel_um:g}, the simulated camera would have {self.shape} pixels"
+            )
+        turn, scale = np.radians(severity) * rng.choice([-1, 1]), 1 + 0.02 * severity * rng.uniform(-1, 1)
+        self.linear = scale * np.array([[np.cos(turn), np.sin(turn)], [-np.sin(turn), np.cos(turn)]])
+        self.linear[1] *= 1 if seed % 2 else -1
+        self.offset_um, self.distortion = 0.02 * severity * reach_um * rng.uniform(-1, 1, 2), 0.002 * severity
+
+    def place_um(self, step: int = 1) -> np.ndarray:
+        """The (y, x) that every `step`th pixel looks at, up to one step past the last."""
+        rows, columns = (np.arange(0, count + step - 1, step) - (count - 1) / 2 for count in self.shape)
+        on_sensor = self.pixel_um * np.stack(np.meshgrid(rows, columns, indexing="ij"), axis=-1)
+        bent = on_sensor * (1 + self.distortion * np.sum(on_sensor**2, axis=-1, keepdims=True) / self.reach_um**2)
+        return bent @ self.linear + self.offset_um
 
 
 def in_steps(value: Array, bits: int) -> Array:
@@ -48,17 +79,11 @@ def in_steps(value: Array, bits: int) -> Array:
     return rounded(value, 1 / (2**bits - 1))
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4))
-def _camera(key: Array, electrons: Array, full_well: float, read_noise: float, bits: int) -> Array:
-    """A sensor with no black level: its codes run from 0 to the full well, as a driver's frames must."""
-    reading = detect(key, electrons, read_noise_e=read_noise, full_well_e=full_well)
-    return rounded(jnp.maximum(reading, 0), full_well / (2**bits - 1))
-
-
 def sensed(rng: np.random.Generator, light: np.ndarray, full_well: float, read_noise: float, bits: int) -> np.ndarray:
-    """Light in [0, 1] as a detector of this full well and read noise (in electrons) reports it."""
-    sensor = float(full_well), float(read_noise), bits
-    # Every call has one shape, so that it compiles once for a sensor.
-    blocks = np.resize(np.maximum(light, 0) * full_well, (-(-light.size // BLOCK), BLOCK)).astype(np.float32)
-    readings = [_camera(jax.random.key(rng.integers(2**31)), block, *sensor) for block in blocks]
-    return np.concatenate(readings)[: light.size].reshape(light.shape) / np.float32(full_well)
+    """Light in [0, 1] as a detector of this full well and read noise (in electrons) reports it, with no black level.
+
+    Shot noise is taken as Gaussian, which it nearly is wherever it exceeds the read noise.
+    """
+    light, top = np.maximum(light, 0, dtype=np.float32), np.float32(2**bits - 1)
+    deviation = np.sqrt(light / np.float32(full_well) + np.float32(read_noise / full_well) ** 2)
+    return np.rint(np.clip(light + deviation * rng.standard_normal(light.shape, np.float32), 0, 1) * top) / top

@@ -38,6 +38,8 @@ class Conditions:
     overrides: Mapping[str, Any] = field(default_factory=dict)  # settings in place of the optics' own
     sizes: Mapping[str, Any] = field(default_factory=dict)  # the same for traced values
     stand_ins: Mapping[str, StandIn] = field(default_factory=dict)
+    # Surrogates in place of some optics' physics. Unlike stand-ins, they get the imperfections that any optics has.
+    surrogates: Mapping[str, StandIn] = field(default_factory=dict)
     new_device: bool = False  # whether the key also draws what is fixed when a device is made
     keep_frames: bool = False  # whether every call must have its frames
     finding_for_batch: int = 0  # the training batch size while a model's optics are being found, and otherwise 0

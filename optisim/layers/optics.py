@@ -99,6 +99,10 @@ class Optics(PlainMethods):
 
     throughput_images: ClassVar[int] = 256  # on how many test images the throughput is measured
     takes_hardware: ClassVar[bool] = True
+    # The imperfections that also describe a real bench, so that they have an effect on hardware.
+    describes_hardware: ClassVar[tuple[str, ...]] = ()
+    # Whether it can `register` a camera without being told the size of its pixels.
+    finds_camera_scale: ClassVar[bool] = False
     # Whether a sum in another order would change its results, as it does where rounding decides random bits.
     keeps_order: ClassVar[bool] = False
 
@@ -164,12 +168,16 @@ class Optics(PlainMethods):
 
     def simulate(self, inputs: Array, controls: Any) -> Array:
         """The light on the detectors in one draw of the imperfect device, for the controls as they were trained."""
+        return self.light(inputs, self.as_driven(controls))
+
+    def as_driven(self, controls: Any) -> Array:
+        """The controls from 0 to 1, with one draw of their levels, noise and stuck values."""
         controls, (missing, sticking) = jnp.asarray(self.drive(controls)), jax.random.split(self.key)
         if is_on(levels := self.size("control_levels")):
             controls = rounded(controls, 1 / (levels - 1))
         if is_on(noise := self.size("control_noise")):
             controls = jnp.clip(controls + noise * jax.random.normal(missing, controls.shape), 0, 1)
-        return self.light(inputs, stuck(sticking, controls, self.size("stuck_fraction"), 0, 1))
+        return stuck(sticking, controls, self.size("stuck_fraction"), 0, 1)
 
     def detect(self, light: Array) -> Array:
         """The detectors' readings of the light."""
@@ -218,6 +226,17 @@ class Optics(PlainMethods):
     def simulated_rig(self, params: PyTree, seed: int, severity: float) -> Any:
         """A `SimulatedRig`. None stands for the device's own physics with hidden faults."""
         return None
+
+    def register(self, camera: Any, pixel_um: float, *, as_designed: bool) -> Any:
+        """Probe a `Camera` that gives whole frames, and return the `View` of them that makes these optics' readings.
+
+        Unless the regions must lie `as_designed`, it may choose better ones, which `View.found` tells the surrogate.
+        """
+        raise OptisimError(f"{self.label} cannot find its readings in whole frames: leave out camera_pixel_um")
+
+    def camera_rig(self, params: PyTree, seed: int, severity: float, pixel_um: float) -> Any:
+        """A simulated rig that gives whole frames, for optics that define `register`."""
+        raise OptisimError(f"{self.label} has no simulated rig with a whole camera: leave out camera_pixel_um")
 
     # Files and pictures.
 
@@ -313,6 +332,8 @@ class Optics(PlainMethods):
             frames = light = jnp.zeros(expected)
         elif stand_in := conditions.stand_ins.get(self.label):
             frames = light = jnp.asarray(stand_in(inputs, self.drive(controls)))
+        elif surrogate := conditions.surrogates.get(self.label):
+            frames = self.detect(light := surrogate(inputs, self.as_driven(controls)))
         else:
             frames = self.detect(light := self.simulate(inputs, controls))
         if jnp.shape(frames) != expected:

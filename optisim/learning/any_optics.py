@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from optisim.hardware.camera import Camera, Capture
+from optisim.hardware.camera import Camera
 from optisim.hardware.protocol import Shapes
+from optisim.hardware.record import Capture
 from optisim.hardware.simulated import SimulatedRig, in_steps, sensed
 from optisim.hardware.surrogate import Surrogate, piecewise_linear
 from optisim.physics.numerics import matmul
@@ -64,7 +65,10 @@ class FittedPhysics(Surrogate):
         exposure = exposure if exposure > 0 else frames.std()  # a control that darkens is found by the curve
         tables = {"exposure": exposure / (np.abs(light).mean() + 1e-30), "level": frames.std()}
         z["black"] += black / (frames.std() + 1e-30)
-        return z, {"optics": self.tables} | {name: jnp.asarray(value, float) for name, value in tables.items()}
+        return z, {name: jnp.asarray(value, float) for name, value in tables.items()}
+
+    def plan(self, tables: PyTree) -> PyTree:
+        return tables | {"optics": self.tables}
 
 
 class FaultyCopy(SimulatedRig):

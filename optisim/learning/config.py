@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import InitVar, dataclass
 from difflib import get_close_matches
 from numbers import Real
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
@@ -154,19 +155,44 @@ class HardwareConfig(Config):
     hardware: str = setting("", "train on hardware: simulated, or module:factory for your own")
     rig_seed: int = setting(0, "draws a simulated rig's faults", at_least=0)
     severity: float = setting(1.0, "size of a simulated rig's faults; 1 is mild and 3 harsh", at_least=0, at_most=6)
-    settings_per_epoch: int = setting(
-        16, "control settings tried in an epoch, for each layer", at_least=1, at_most=10**4
+    camera_pixel_um: float = setting(
+        0.0, "the driver returns whole camera frames, with pixels about this wide where the light falls", at_least=0
     )
-    frames_per_setting: int = setting(64, "inputs captured at each of those settings", at_least=2, at_most=10**4)
-    validation_frames: int = setting(120, "validation images captured each epoch", at_least=2)
+    captures: int = setting(
+        0, "frames to take before the final test, validation included; 0 is what the optics usually need", at_least=0
+    )
+    surrogate_from: str = setting("", "start from the surrogate of this earlier run, which takes far fewer captures")
+    settings_per_epoch: int = setting(
+        0, "control settings tried in an epoch, for each layer; 0 is what captures allows", at_least=0, at_most=10**4
+    )
+    frames_per_setting: int = setting(
+        0, "inputs captured at each of those settings; 0 suits the optics", at_least=0, at_most=10**4
+    )
+    validation_frames: int = setting(
+        0, "validation images captured each epoch; 0 validates once, with a twelfth of the captures", at_least=0
+    )
     dither: float = setting(0.1, "how far those settings stray from the trained one; 3 times as far at first", above=0)
     surrogate_steps: int = setting(80, "steps that fit the surrogate in an epoch", at_least=1, at_most=10**4)
     control_steps: int = setting(96, "steps that train the model in an epoch", at_least=1, at_most=10**5)
 
+    def __post_init__(self, inherited: Mapping[str, Any]) -> None:  # type: ignore[override]
+        super().__post_init__(inherited)
+        if self.surrogate_from:
+            object.__setattr__(self, "surrogate_from", str(Path(self.surrogate_from).expanduser().absolute()))
+
+    def check(self) -> None:
+        super().check()
+        for name in (name for name in ("frames_per_setting", "validation_frames") if getattr(self, name) == 1):
+            raise OptisimError(f"{name} must be 2 or more, or 0 to have it chosen")
+
     def needs(self) -> Iterator[Need]:
         yield from super().needs()
+        is_listed = self.settings_per_epoch and self.frames_per_setting
+        yield "captures", not is_listed, "settings_per_epoch or frames_per_setting is left out"
         yield "rig_seed severity", SIMULATED in self.hardware.replace("=", ",").split(","), "hardware is simulated"
-        probing = "settings_per_epoch frames_per_setting validation_frames dither"
+        probing = (
+            "camera_pixel_um captures surrogate_from settings_per_epoch frames_per_setting validation_frames dither"
+        )
         yield f"{probing} surrogate_steps control_steps", self.hardware, "there is hardware"
 
     @property

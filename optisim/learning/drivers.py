@@ -11,8 +11,9 @@ from jaxtyping import PyTree
 
 from optisim.errors import OptisimError, unknown
 from optisim.hardware import Hardware
-from optisim.hardware.protocol import SIMULATED, Shapes, check_driver
+from optisim.hardware.protocol import SIMULATED, Shapes, check_protocol, check_shapes
 from optisim.hardware.surrogate import Surrogate
+from optisim.layers.optics import Optics
 from optisim.learning.any_optics import FaultyCopy, FittedPhysics
 from optisim.learning.network import Network
 
@@ -63,17 +64,38 @@ def connected(network: Network, hardware: Drivers, params: PyTree) -> Network:
             raise unknown("optics for hardware", label, able)
         if isinstance(driver, str):
             driver = _simulated_rig(network, label, params) if driver == SIMULATED else load_factory(driver, "hardware")
-        check_driver(driver, Shapes.of(network.optics[label]), label)
-        for name in network.ask(label, "imperfections"):
+        check_protocol(driver)
+        for name in network.ask(label, "imperfections").keys() - network.optics[label].describes_hardware:
             if name not in network.overrides and _is_on(network, label, name):
                 raise OptisimError(f"{name} is an imperfection of the simulator, and has no effect on hardware")
         drivers[label] = driver
-    return network.with_drivers(drivers)
+    network = network.with_drivers(drivers)
+    if network.config.option("camera_pixel_um") and not any(map(network.has_whole_frames, drivers)):
+        raise OptisimError("camera_pixel_um has no effect unless the hardware is a modulator or a light field")
+    for label in drivers:
+        _check_fits(network, label)
+    return network
+
+
+def _check_fits(network: Network, label: str) -> None:
+    driver, optics = network.drivers[label], network.optics[label]
+    expected, frames = Shapes.of(optics), tuple(driver.output_shape)
+    if not network.has_whole_frames(label):
+        can_register = type(optics).register is not Optics.register
+        return check_shapes(driver, expected, label, ", or give camera_pixel_um for whole frames" * can_register)
+    if label in network.views and frames != network.views[label].frame_shape:
+        raise OptisimError(
+            f"this run was trained on a camera of {network.views[label].frame_shape} pixels, and the hardware's "
+            f"output_shape is {frames}"
+        )
+    return check_shapes(driver, expected._replace(output_shape=frames), label)
 
 
 def _is_on(network: Network, label: str, name: str) -> bool:
-    default = getattr(type(network.settings_of(label)), name, None)
-    return network.ask(label, "size", name) not in (network.ask(label, "imperfections")[name].off, default)
+    """Whether the user has given an imperfection a size. One that came with a preset is passed over."""
+    settings = network.settings_of(label)
+    usual = getattr(type(settings), name, None), getattr(settings, "inherited", {}).get(name)
+    return network.ask(label, "size", name) not in (network.ask(label, "imperfections")[name].off, *usual)
 
 
 def _own_physics(network: Network, label: str, params: PyTree) -> tuple[Any, PyTree, Shapes]:
@@ -85,6 +107,9 @@ def _own_physics(network: Network, label: str, params: PyTree) -> tuple[Any, PyT
 
 def _simulated_rig(network: Network, label: str, params: PyTree) -> Hardware:
     faults = network.config.option("rig_seed"), network.config.option("severity", 1.0)
+    can_register = type(network.optics[label]).register is not Optics.register
+    if can_register and (pixel_um := network.config.option("camera_pixel_um")):
+        return network.ask(label, "camera_rig", network.own(label, params), *faults, pixel_um)
     own = network.ask(label, "simulated_rig", network.own(label, params), *faults)
     return own or FaultyCopy(*_own_physics(network, label, params), *faults)
 

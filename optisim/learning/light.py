@@ -30,7 +30,7 @@ def throughput(network: Network, params: PyTree, inputs: np.ndarray) -> tuple[in
         ]
         return jax.tree.map(jax.numpy.asarray, found)
 
-    if not network.optics or network.drivers:
+    if not network.optics or network.drivers or network.surrogates:
         return None
     count = min(optics.throughput_images for optics in network.optics.values())
     found = network.program("throughput", shares)(network.prepared(params), network.tables, inputs[:count])

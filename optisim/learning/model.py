@@ -89,7 +89,7 @@ class Model(PlainMethods):
                 (self.first_problem(trainer) or trainer.problem(self.start(trainer))).solve(trainer.checkpoints)
             )
         learnt = trainer.learn_functionally(self.start(trainer))
-        return Trained(learnt.params, trainer.hardware_metrics(learnt.params, learnt.surrogates()))
+        return Trained(learnt.params, trainer.hardware_metrics(learnt.params, learnt.surrogates()) | {**learnt.metrics})
 
     # Results.
 

@@ -18,7 +18,8 @@ from optisim import devices
 from optisim.data import DataSpec, Split
 from optisim.errors import OptisimError, ShapeError, unknown
 from optisim.hardware import Hardware
-from optisim.hardware.camera import Camera
+from optisim.hardware.camera import REGISTRATION, Camera
+from optisim.hardware.view import View
 from optisim.layers.conditions import Call, Conditions, StandIn
 from optisim.layers.optics import Imperfection, Optics
 from optisim.learning.batches import in_batches
@@ -44,6 +45,8 @@ class Network:
       optics: each `Optics` in the model by its label, unbound.
       order: the label of each pass through some optics, in one application of the model.
       drivers: the hardware that stands in for some of them.
+      views: the regions of the cameras that give whole frames.
+      surrogates: functions of (tables, inputs, controls) in place of some optics' physics.
       overrides: the imperfections that replace the optics' own.
     """
 
@@ -57,6 +60,8 @@ class Network:
         drivers: Mapping[str, Hardware] | None = None,
     ) -> None:
         self.model, self.spec, self.config, self.drivers = model, spec, config, drivers or {}
+        self.views: Mapping[str, View] = {}
+        self.surrogates: Mapping[str, Callable] = {}
         self.overrides = config.overrides() if overrides is None else overrides
         self.programs: dict[str, Callable] = {}  # a sweep shares these between points that differ in traced settings
         self._responses: tuple[Any, PyTree] = None, None  # the last that were computed, and for what
@@ -81,11 +86,30 @@ class Network:
     def changed(self, **changes: Any) -> "Network":
         """The same with another `model` or other `overrides`."""
         arguments = {"model": self.model, "overrides": self.overrides, "drivers": self.drivers} | changes
-        return Network(task=self._given_task, spec=self.spec, config=self.config, **arguments)  # type: ignore[arg-type]
+        network = Network(task=self._given_task, spec=self.spec, config=self.config, **arguments)  # type: ignore[arg-type]
+        network.views = self.views
+        return network.with_surrogates({label: (own, self.tables[label]) for label, own in self.surrogates.items()})
 
     def with_drivers(self, drivers: Mapping[str, Hardware]) -> "Network":
         network = copy.copy(self)
         network.drivers = drivers
+        return network
+
+    def with_views(self, views: Mapping[str, View]) -> "Network":
+        network = copy.copy(self)
+        network.views = views
+        return network
+
+    def with_surrogates(self, surrogates: Mapping[str, tuple[Callable, PyTree]]) -> "Network":
+        """Simulated through these functions, each with its tables, in place of some optics' physics and hardware."""
+        if not surrogates:
+            return self
+        network = self.with_drivers({label: rig for label, rig in self.drivers.items() if label not in surrogates})
+        network.surrogates, network.programs = {label: own[0] for label, own in surrogates.items()}, {}
+        network.tables = network.training_tables = {
+            label: devices.placed(surrogates[label][1]) if label in surrogates else self.ask(label, "plan")
+            for label in self.optics
+        }
         return network
 
     @contextmanager
@@ -187,6 +211,7 @@ class Network:
     def conditions(self, tables: PyTree = None, **conditions: Any) -> Conditions:
         """Give `tables` as an argument of a compiled function, or they are compiled in."""
         tables = self.tables if tables is None else tables
+        conditions["surrogates"] = {label: partial(own, tables[label]) for label, own in self.surrogates.items()}
         return Conditions(
             tables={label: tables[label] for label in self.optics}, overrides=self.overrides, **conditions
         )
@@ -254,6 +279,7 @@ class Network:
             return found
 
         slow = [label for label, optics in self.optics.items() if type(optics).response is not Optics.response]
+        slow = [label for label in slow if label not in self.surrogates]
         if owns := {label: own for label in slow if (own := self.split(self.own(label, params))[0])}:
             asked = draft, [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(owns)]
             if asked != self._responses[0]:
@@ -272,16 +298,41 @@ class Network:
         draw = partial(self.program("draw", self.draw), self.prepared(params, draft=draft), tables)
         return in_batches(lambda batch: draw(batch, self.config.test_key), inputs, self.images_at_once)
 
-    def captured(self, cameras: Mapping[str, Camera], name: str, params: PyTree, inputs: np.ndarray) -> np.ndarray:
+    def captured(self, hardware: Mapping[str, StandIn], params: PyTree, inputs: np.ndarray) -> np.ndarray:
         """The outputs on the hardware. The last pass is not padded, which would spend captures."""
-        stand_ins = {label: camera.stand_in(name) for label, camera in cameras.items()}
         starts = range(0, len(inputs), IMAGES_PER_PASS)
-        return np.concatenate([self.through(stand_ins, params, inputs[i : i + IMAGES_PER_PASS]) for i in starts])
+        return np.concatenate([self.through(hardware, params, inputs[i : i + IMAGES_PER_PASS]) for i in starts])
+
+    def has_whole_frames(self, label: str) -> bool:
+        """Whether the driver of some optics gives a whole camera's frames, which must be registered."""
+        optics, shape = self.optics[label], tuple(self.drivers[label].output_shape)
+        if type(optics).register is Optics.register:
+            return False
+        is_larger = optics.finds_camera_scale and shape != tuple(optics.output_shape)
+        return bool(is_larger or self.config.option("camera_pixel_um"))
+
+    def register(self, label: str, camera: Camera, *, as_designed: bool = False) -> View:
+        """Find the regions of a whole camera. After a failure, a resumed run probes it afresh."""
+        try:
+            with Conditions(overrides=self.overrides, label=label).set():
+                pixel_um = self.config.option("camera_pixel_um")
+                return self.optics[label].register(camera, pixel_um, as_designed=as_designed)
+        except OptisimError:
+            camera.forget(REGISTRATION)
+            raise
+
+    def _stand_in(self, label: str) -> StandIn:
+        camera = Camera(self.drivers[label])
+        if self.has_whole_frames(label):
+            if label not in self.views:  # the run was not trained on this camera
+                self.views = {**self.views, label: self.register(label, camera, as_designed=True)}
+            camera = camera.through(self.views[label])
+        return camera.stand_in("scores")
 
     def outputs(self, params: PyTree, inputs: np.ndarray) -> np.ndarray:
         """The outputs on the hardware if there is any, and otherwise in the simulator."""
         if self.drivers:
-            return self.captured({label: Camera(rig) for label, rig in self.drivers.items()}, "scores", params, inputs)
+            return self.captured({label: self._stand_in(label) for label in self.drivers}, params, inputs)
         if name := self.config.hardware_name:
             raise OptisimError(f"this run is measured on the hardware {name!r}: pass --hardware again")
         return self.simulated(params, inputs)
@@ -305,11 +356,19 @@ class Network:
 
     def imperfections(self) -> dict[str, Imperfection]:
         """Those of all the optics. A name that several share applies to each, with the first one's values."""
-        found = [self.ask(label, "imperfections") for label in self.optics]
+        found = list(map(self._imperfections_of, self.optics))
         return {name: next(own[name] for own in found if name in own) for own in found for name in own}
 
+    def _imperfections_of(self, label: str) -> dict[str, Imperfection]:
+        own = self.ask(label, "imperfections")
+        if label not in self.surrogates:
+            return own
+        common = Optics.imperfections(self.optics[label])
+        return {name: fault for name, fault in common.items() if name != "photons" or name in own}
+
     def size(self, name: str) -> Any:
-        return next(self.ask(label, "size", name) for label in self.optics if name in self.ask(label, "imperfections"))
+        label = next(label for label in self.optics if name in self._imperfections_of(label))
+        return 0 if label in self.surrogates else self.ask(label, "size", name)
 
     def settings_of(self, label: str) -> Any:
         with Conditions(overrides=self.overrides).set():

@@ -1,9 +1,9 @@
 """The steps from which a model's stages of training are made."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ from optisim.hardware.camera import Camera
 from optisim.hardware.simulated import SimulatedRig
 from optisim.layers.conditions import StandIn
 from optisim.learning.batches import in_batches
+from optisim.learning.cameras import Earlier, earlier_run, open_cameras, views_of
 from optisim.learning.checkpoint import Checkpoints
 from optisim.learning.functional import Learnt, frames_taken, learn_functionally
 from optisim.learning.loop import Problem, Training
@@ -61,13 +62,24 @@ class Trainer:
     optimiser: Callable[[float], optax.GradientTransformation]
     constrain: Callable[[PyTree], PyTree]
 
+    @property
+    def folder(self) -> Path | None:
+        """The run's, if it has one."""
+        return self.checkpoints.folder and self.checkpoints.folder.parent
+
+    @cached_property
+    def earlier(self) -> Earlier:
+        """What the run of `surrogate_from` learnt of the hardware."""
+        return earlier_run(self.network, self.folder)
+
     @cached_property
     def cameras(self) -> dict[str, Camera]:
         """For each of the optics that are hardware, the camera that keeps the run's captures."""
-        folder = self.checkpoints.folder and self.checkpoints.folder.with_name("captures")
-        drivers = self.network.drivers
-        prefixes = {label: re.sub(r"\W", "_", label) + "." if len(drivers) > 1 else "" for label in drivers}
-        return {label: Camera(driver, folder, prefixes[label]) for label, driver in drivers.items()}
+        return open_cameras(self.network, self.folder, self.earlier)
+
+    def hardware(self, name: str) -> dict[str, StandIn]:
+        """Stand-ins that run the hardware, and keep their captures under this name."""
+        return {label: camera.stand_in(name) for label, camera in self.cameras.items()}
 
     @cached_property
     def sample(self) -> np.ndarray:
@@ -126,20 +138,27 @@ class Trainer:
         """Run the stage that `problem(params, **options)` describes, and return the trained parameters."""
         return self.problem(params, **options).solve(self.checkpoints)
 
-    def learn_functionally(self, params: PyTree) -> Learnt:
-        """Train through surrogates of the hardware, which are fitted along the way."""
-        optimiser = self.optimiser(self.network.config.learning_rate)
-        return learn_functionally(
-            self.network, params, self.data, self.cameras, self.checkpoints, optimiser, self.constrain
-        )
+    def learn_functionally(self, params: PyTree, *, set_apart: int = 0, warm_up_share: float = 0.0) -> Learnt:
+        """Train through surrogates of the hardware, which are fitted along the way.
+
+        Args:
+          set_apart: frames of the budget to leave for later stages.
+          warm_up_share: the share of the probes that come before the controls train, in place of the surrogate's own.
+        """
+        steps = self.optimiser(self.network.config.learning_rate), self.constrain
+        setting = self.network, params, self.data, self.cameras, self.checkpoints
+        return learn_functionally(*setting, *steps, self.earlier[0], set_apart, warm_up_share)
 
     def hardware_metrics(self, params: PyTree, surrogates: Mapping[str, StandIn] | None) -> Metrics:
-        """The captures so far, and the test results that `surrogates` predict."""
+        """The captures so far, the cameras' poses, and the test results that `surrogates` predict."""
         network, test, believed = self.network, self.data.test, {}
         if surrogates is not None:
             predict = jax.jit(partial(network.through, surrogates, params))
             outputs = in_batches(predict, test.inputs, network.images_at_once)
             believed = network.measure(outputs, test.targets, "surrogate_")
+        for label, view in views_of(self.cameras).items():
+            prefix = f"{label}_camera_" if len(self.cameras) > 1 else "camera_"
+            believed |= {prefix + name: value for name, value in view.found["camera"].items()}
         return believed | {"captures": frames_taken(self.cameras)}
 
     @property

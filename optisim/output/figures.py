@@ -145,13 +145,16 @@ def estimated_images(inputs: np.ndarray, targets: np.ndarray, outputs: np.ndarra
     return figure
 
 
-def against_captures(runs: Mapping[str, Mapping[str, History]], metric: str = "accuracy") -> Figure:
-    """A metric on the hardware against the frames taken so far, for each run's histories."""
-    points = {}
-    for name, histories in runs.items():
-        epochs = [epoch for history in histories.values() for epoch in history if "captures" in epoch]
-        points[name] = [epoch["captures"] for epoch in epochs], [epoch.get(f"validation_{metric}") for epoch in epochs]
-    return curves(points, xlabel="captures", ylabel=plain(f"validation {metric} on the hardware".replace("_", " ")))
+def against_captures(histories: Mapping[str, History], metric: str) -> Figure:
+    """A metric against the frames taken so far: on the hardware, and in training through the surrogate."""
+    epochs, points = [epoch for history in histories.values() for epoch in history if "captures" in epoch], {}
+    for name, key in (
+        ("training, on the surrogate", f"train_{metric}"),
+        ("validation, on the hardware", f"validation_{metric}"),
+    ):
+        if having := [epoch for epoch in epochs if key in epoch]:
+            points[name] = [epoch["captures"] for epoch in having], [epoch[key] for epoch in having]
+    return curves(points, xlabel="captures", ylabel=plain(metric.replace("_", " ")))
 
 
 def confusion_matrix(true: np.ndarray, predicted: np.ndarray, class_names: Sequence[str]) -> Figure:

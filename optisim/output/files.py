@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import zipfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -66,11 +67,36 @@ def rows_bytes(rows: Sequence[Mapping[str, Any]]) -> bytes:
     return csv_bytes({name: [row.get(name, "") for row in rows] for name in names})
 
 
-def arrays_bytes(arrays: Mapping[str, Any]) -> bytes:
-    """An `.npz` file of named arrays."""
+def arrays_bytes(arrays: Mapping[str, Any], *, compress: bool = False) -> bytes:
+    """An `.npz` file of named arrays. NumPy's own compression takes several times as long, for a tenth less."""
     file = io.BytesIO()
-    np.savez(file, **{name: np.asarray(array) for name, array in arrays.items()})  # type: ignore[arg-type]
+    with zipfile.ZipFile(
+        file, "w", zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED, compresslevel=1
+    ) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, np.asarray(array), allow_pickle=False)
     return file.getvalue()
+
+
+def tree_bytes(tree: Any) -> bytes:
+    """An `.npz` file of nested dicts, lists and tuples. Arrays are named by their paths, and the rest is JSON."""
+    arrays: dict[str, Any] = {}
+
+    def described(node: Any, path: str) -> Any:
+        if type(node) is dict and all(isinstance(name, str) for name in node):
+            return {"dict": {name: described(child, f"{path}/{name}") for name, child in node.items()}}
+        if type(node) in (list, tuple):
+            return {type(node).__name__: [described(child, f"{path}/{i}") for i, child in enumerate(node)]}
+        if hasattr(node, "__array__"):
+            arrays[path[1:]] = node
+            return {"array": path[1:]}
+        if node is None or isinstance(node, str | int | float):
+            return {"value": node}
+        raise TypeError(f"{path[1:]} is a {type(node).__name__}, and not an array or a dict, list or tuple of them")
+
+    structure = json.dumps(described(tree, ""))
+    return arrays_bytes(arrays | {"structure": structure}, compress=True)
 
 
 def write_csv(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
@@ -103,3 +129,19 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Every array of an `.npz`. Pickled objects are refused, so reading never runs code."""
     with reading(path), path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         return {name: np.asarray(archive[name]) for name in archive.files}
+
+
+def read_tree(path: Path) -> Any:
+    """What `tree_bytes` was given."""
+    arrays = read_arrays(path)
+
+    def built(node: dict[str, Any]) -> Any:
+        ((kind, content),) = node.items()
+        if kind == "dict":
+            return {name: built(child) for name, child in content.items()}
+        if kind in ("list", "tuple"):
+            return (list if kind == "list" else tuple)(map(built, content))
+        return arrays[content] if kind == "array" else content
+
+    with reading(path):
+        return built(json.loads(str(arrays["structure"])))

@@ -17,13 +17,14 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from optisim.data import Dataset, DataSpec, Split
 from optisim.data.sources import IN_MEMORY
 from optisim.errors import OptisimError, reading
+from optisim.hardware.record import Record
 from optisim.learning.config import Config
 from optisim.output.files import arrays_bytes, read_arrays, read_json, write_arrays, write_json, write_text
 from optisim.output.ledger import Ledger
 from optisim.runs.claim import claimed
 from optisim.settings import read_toml
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 SEEN, TEST_DATA = "training_images.npz", "test_data.npz"
 # The files that every run has. `metrics.json` marks it as finished, so it is deleted first and written last.
 CORE = ("metrics.json", "params.npz", "history.json", SEEN, "config.toml", "run.json")
@@ -132,6 +133,10 @@ class RunFolder:
         trained = manifest.get("settings", settings)
         if manifest["format_version"] < 3:
             settings, trained = map(Config.of_system(trained.get("system")).migrated, (settings, trained))
+        if manifest["format_version"] < 4 and trained.get("hardware"):
+            # Hardware then had points for whatever has a width, in any metasurface's settings.
+            points = Config.of_system(trained["system"]).before_format_3 if trained["system"] == "metasurface" else {}
+            settings, trained = settings | dict(points), trained | dict(points)
         for name in (name for name in trained | settings if name != "data" and trained.get(name) != settings.get(name)):
             now, then = (json.dumps(values.get(name), default=str)[:80] for values in (settings, trained))
             raise OptisimError(
@@ -174,6 +179,22 @@ class RunFolder:
         for path in filter(Path.is_file, own):
             self.ledger.enter(path, path.read_bytes())
 
+    def upgrade_hardware_training(self) -> None:
+        """Let an unfinished run on hardware from before format 4 resume, by training again from its stored probes."""
+        if (
+            self.manifest()["format_version"] >= 4
+            or not self.config().get("hardware")
+            or self.manifest().get("refitted")
+        ):
+            return
+        record = Record(self.path / "captures")
+        for name in [name for name in record.sizes if not re.match(r"(\w+\.)?(probe|exposure|quadtree)-", name)]:
+            record.set_aside(name)
+        for stage in ("functional", "fine-tune", "first-readout", "last-readout", "train"):
+            if self.ledger.owns(path := self.path / "checkpoint" / f"{stage}.npz"):
+                path.unlink()
+        self.note(refitted=True)
+
     def check_replaceable(self) -> None:
         for path in (self.path / name for name in (*SUBFOLDERS, REPLACEMENT)):
             if path.is_symlink() or path.is_file():
@@ -190,7 +211,7 @@ class RunFolder:
         for folder in (self.path, *(self.path / name for name in SUBFOLDERS)):
             for partial in folder.glob(".*.partial"):
                 partial.unlink()
-        for name in ("captures/set-aside", *SUBFOLDERS, ""):
+        for name in ("captures/set-aside", "checkpoint/reused", *SUBFOLDERS, ""):
             with suppress(OSError):
                 (self.path / name).rmdir()
 

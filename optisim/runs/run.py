@@ -17,6 +17,7 @@ from optisim.data.dataset import Provenance
 from optisim.data.sources import IN_MEMORY, Source, load_inputs, load_test_split
 from optisim.errors import OptisimError, ShapeError, reading, unknown
 from optisim.layers.on_banks import OnBanks
+from optisim.learning.calibration import read_views
 from optisim.learning.config import Config
 from optisim.learning.drivers import Drivers
 from optisim.learning.light import BUDGET, WHOLE_PIXELS
@@ -29,6 +30,7 @@ from optisim.runs.folder import CORE, RunFolder
 from optisim.tasks import Task
 
 MAX_LEVELS = 2**24
+EXPORTED_VIEW = ("frame_shape", "reading", "pixel", "weight")
 Images = Iterable[str | Path] | np.ndarray
 
 
@@ -177,6 +179,9 @@ class Run:
             about = {"class_names": np.array(network.task.class_names, str), "image_shape": np.array(spec.image_shape)}
             if getattr(network.task, "standardise", False):
                 about |= {"target_mean": np.array(spec.target_mean), "target_spread": np.array(spec.target_spread)}
+            for label, view in network.views.items():
+                prefix = label.replace("/", "_") + "_" if len(network.optics) > 1 else ""
+                about |= {f"{prefix}camera_{name}": np.asarray(getattr(view, name)) for name in EXPORTED_VIEW}
             content = arrays_bytes(hooks.arrays(network, params) | about)
         parts = content if isinstance(content, Mapping) else {"": content}
         files = {to.with_stem(f"{to.stem}-{name}") if name else to: part for name, part in parts.items()}
@@ -229,6 +234,7 @@ def load_run(
     model: nn.Module | OnBanks | str | None = None,
     task: Task | str | None = None,
     hardware: Drivers | None = None,
+    camera_pixel_um: float | None = None,
 ) -> Run:
     """Open a finished run. Nothing in the folder is executed or imported, so what is the user's own is given again.
 
@@ -236,22 +242,29 @@ def load_run(
       model: the one that `fit` trained. Another is refused.
       task: if it is not one of optisim's.
       hardware: to measure on, whether or not the run was trained on it.
+      camera_pixel_um: for hardware with a whole camera that the run was not trained on. The camera is registered,
+        and read where the design has its detectors.
     """
     folder = RunFolder(Path(path))
     if not folder.finished and folder.exists and folder.is_being_replaced:
         with folder.claimed():
             folder.finish_replacing()
-    return open_run(folder, Given(model, task, hardware))
+    return open_run(folder, Given(model, task, hardware), camera_pixel_um)
 
 
-def open_run(folder: RunFolder, given: Given) -> Run:
+def open_run(folder: RunFolder, given: Given, camera_pixel_um: float | None = None) -> Run:
     """The finished run in a folder, checked against the user's model if it has one."""
     spec, manifest = folder.spec(), folder.manifest()
     if not folder.finished:
         raise OptisimError(f"{folder.path} has not finished training: continue it with optisim train --resume")
     config, params, given = stored_config(folder), folder.params(), given.loaded()
     task = building.task_for(config, given, manifest.get("task"))
-    network = building.network_for(building.with_hardware(config, given.hardware), given, task, spec, params)
+    connected = building.with_hardware(config, given.hardware)
+    if camera_pixel_um is not None:
+        if not connected.hardware_name:
+            raise OptisimError("camera_pixel_um has no effect unless there is hardware: leave it out")
+        connected = connected.replace(camera_pixel_um=camera_pixel_um)
+    network = building.network_for(connected, given, task, spec, params)
     if given.model is not None:
         network = building.as_stored(network, manifest["format_version"])
         building.check_same_model(network, manifest["model"], params)
@@ -262,5 +275,5 @@ def open_run(folder: RunFolder, given: Given) -> Run:
             raise OptisimError(
                 f"{folder.path / 'config.toml'} was edited: it no longer describes the run's parameters"
             ) from error
-    network = building.connect(network, given.hardware, params)
+    network = building.connect(network.with_views(read_views(folder.path)), given.hardware, params)
     return Run(folder.path, network, params, read_json(folder.path / "metrics.json"), config)

@@ -15,11 +15,15 @@ from optisim.console import say
 from optisim.data import Dataset
 from optisim.data.sources import IN_MEMORY, Source, source_name
 from optisim.errors import OptisimError
+from optisim.hardware.camera import TEST
 from optisim.layers.on_banks import OnBanks
+from optisim.learning.calibration import read_views
+from optisim.learning.cameras import check_earlier_run, views_of
 from optisim.learning.checkpoint import Checkpoints
 from optisim.learning.config import Config, ModelConfig
 from optisim.learning.drivers import Drivers, needs_import
 from optisim.learning.model import hooks_of, trainer_for
+from optisim.learning.surrogate_fit import warn_if_misled
 from optisim.learning.trainer import Trainer
 from optisim.measurement import measurements_in
 from optisim.output import figures
@@ -143,11 +147,13 @@ class Attempt:
             write_json(folder.path / "history.json", histories)
 
         if trainer.cameras:
-            outputs = network.captured(trainer.cameras, "test", params, data.test.inputs)
+            network = network.with_views(views_of(trainer.cameras))
+            outputs = network.captured(trainer.hardware(TEST), params, data.test.inputs)
         else:
             outputs = network.simulated(params, data.test.inputs)
         tested, inventory = metrics_of_test(network, params, data.test, outputs), hooks.inventory(network, params)
         main = next(iter(tested)).removeprefix("test_")
+        warn_if_misled(main, tested[f"test_{main}"], trained.metrics.get(f"surrogate_{main}"), data.test.size)
         drawn = {}
         if pictures:
             drawn = hooks.pictures(network, params, data) | network.task.pictures(data.test, outputs)
@@ -156,7 +162,7 @@ class Attempt:
             drawn |= {name: draw() for name, draw in trained.pictures.items()}
             if trainer.cameras:
                 kind = "accuracy" if "accuracy" in main else "metric"
-                drawn[f"{kind}_against_captures"] = figures.against_captures({"": histories}, main)
+                drawn[f"{kind}_against_captures"] = figures.against_captures(histories, main)
             plotted = "accuracy" if "test_accuracy" in tested else main
             if any(histories.values()):
                 drawn["training_curve"] = figures.training_curve(histories, plotted)
@@ -227,8 +233,12 @@ def start(
             return None
     with devices.in_step():
         network, data = building.build(config, given, data, task)
-        network = building.connect(network, given.hardware)
+        network = building.connect(network.with_views(read_views(folder.path) if resumed else {}), given.hardware)
         network.check_overrides()
+        if resumed:
+            folder.upgrade_hardware_training()
+        else:
+            check_earlier_run(network)
         about = {}
         if given.model is not None and resumed:
             network = building.as_stored(network, folder.manifest()["format_version"])

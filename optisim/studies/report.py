@@ -10,6 +10,7 @@ from typing import Any
 from optisim.console import say
 from optisim.errors import OptisimError
 from optisim.learning import light
+from optisim.learning.calibration import SURROGATE_FILE
 from optisim.learning.drivers import needs_import
 from optisim.learning.model import hooks_of
 from optisim.output import figures
@@ -144,7 +145,9 @@ def _tolerances(run: Run, data: str | Path | None, names: list[str]) -> tuple[To
         if run.network.spec.format_1 and not about.get("run_sha256"):
             return saved, "As optisim tolerance saved them. The file does not say on which data."
     if run.config.hardware_name:
-        return None, "A run that was trained on hardware has none: the simulator lacks that hardware's faults."
+        has_surrogate = (run.path / SURROGATE_FILE).is_file()
+        reason = "optisim tolerance does so on the surrogate." if has_surrogate else "It has no model of its hardware."
+        return None, "Not measured. " + reason
     if not names or run.config.option("contrast"):
         return None, "Not measured. optisim tolerance measures them."
     say(f"measuring the tolerances of {run.path}; optisim tolerance would keep them, and --no-tolerances skips them")

@@ -18,6 +18,8 @@ from optisim.devices import spread
 from optisim.errors import OptisimError, reading, unknown
 from optisim.layers.optics import Imperfection
 from optisim.learning.batches import in_batches
+from optisim.learning.calibration import predicted, read_calibrations
+from optisim.learning.drivers import surrogate_for
 from optisim.learning.light import light_budget
 from optisim.learning.network import Network
 from optisim.runs.run import Run
@@ -73,7 +75,7 @@ def tolerance(
     """Sweep each imperfection in turn in the simulator, with the others as the run has them, and then take all at once.
 
     Together, each has the most severe of your `values`, or else the worst size that costs under one point alone, or
-    else the mildest.
+    else the mildest. A run that was trained on hardware is simulated by its fitted surrogate.
 
     Args:
       data: other data than the run's own.
@@ -92,15 +94,15 @@ def tolerance(
       >>> optisim.tolerance(run, values={"thickness_error_rad": 3.0}, threshold=0.5, draws=4).fabrication_yield
       0.0
     """
-    network = run.network
-    if network.config.hardware_name:
-        raise OptisimError("this run was trained on hardware, whose own faults the simulator does not have")
+    network = _through_surrogates(run) if run.config.hardware_name else run.network
+    if network.drivers:
+        raise OptisimError("tolerances are simulated: open the run without hardware")
     if not 0 < draws <= MAX_DRAWS or images < 1 or not 0 <= seed < 2**31:
         raise OptisimError(f"draws must be from 1 to {MAX_DRAWS:,}, images positive, and the seed from 0 to 2³¹ − 1")
     faults, own_values = network.imperfections(), {name.replace("-", "_"): v for name, v in (values or {}).items()}
     chosen = _chosen(network, faults, [name.replace("-", "_") for name in np.ravel(only).tolist()], own_values)
     test = run.test_split(data)
-    measure = Measure(run.main_metric, _higher_is_better(run, test.take(slice(1000))))
+    measure = Measure(run.main_metric, _higher_is_better(network, run, test.take(slice(1000))))
     if threshold is not None and not (
         0 <= threshold <= 1 if measure.name.endswith("accuracy") else np.isfinite(threshold)
     ):
@@ -162,9 +164,19 @@ def tolerance(
     return study
 
 
-def _higher_is_better(run: Run, test: Split) -> bool:
+def _through_surrogates(run: Run) -> Network:
+    """The network of a run that was trained on hardware, with the fitted surrogates in the hardware's place."""
+    surrogates = {}
+    for label, saved in read_calibrations(run.path).items():
+        surrogate = surrogate_for(run.network, label, run.params)
+        fitted = saved.fitted._replace(tables=surrogate.plan(saved.fitted.tables))
+        surrogates[label] = partial(predicted, surrogate), fitted
+    return run.network.with_surrogates(surrogates)
+
+
+def _higher_is_better(network: Network, run: Run, test: Split) -> bool:
     """As the task says. Otherwise, the worse direction is the one that shuffling the outputs moves the metric in."""
-    network, name = run.network, run.main_metric
+    name = run.main_metric
     if network.task.higher_is_better is not None:
         return network.task.higher_is_better
     if name.endswith("accuracy") or name in ("loss", "rmse"):

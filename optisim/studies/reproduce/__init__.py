@@ -12,6 +12,7 @@ from optisim.studies.reproduce import (
     lightfield,
     metasurface,
     microring,
+    modulator,
     nonnegative,
     percolation,
     real_light,
@@ -27,6 +28,7 @@ STUDIES = {
     "bench": bench,
     "chip": chip,
     "real-light": real_light,
+    "modulator": modulator,
 }
 
 

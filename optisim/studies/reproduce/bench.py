@@ -1,17 +1,19 @@
 """What the papers leave open: designs that survive fabrication, broad spectra, few photons and faulty hardware."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from optisim.learning.batches import drawn_batches
 from optisim.learning.config import Config
 from optisim.learning.light import light_budget
 from optisim.learning.model import hooks_of
 from optisim.output.figures import curves
 from optisim.runs.building import Given, network_for
 from optisim.runs.run import Run
-from optisim.studies.reproduce.study import Study, accuracy, outcome, percent, trainer_of
+from optisim.studies.reproduce.study import Study, accuracy, on_rig, percent, trainer_of
 from optisim.studies.tolerances import drawn_metric
 from optisim.systems.metasurface import MetasurfaceConfig
 
@@ -126,16 +128,18 @@ def _faulty_hardware(study: Study, name: str, system: str, severity: float) -> N
         f"{name}-functional", config_type.preset("bench", hardware="simulated", severity=severity), "mnist"
     )
     trainer, config = trainer_of(run), run.config
-    # The ceiling for functional learning: as many steps, through the simulated rig's hidden optics.
-    images = config.option("control_steps") * min(config.batch_size, trainer.data.train.size)
-    ceiling = trainer.solve(
-        hooks_of(run.network).start(trainer),
-        stand_ins=trainer.true_optics,
-        changes={"epochs": max(1, round(config.epochs * images / trainer.data.train.size))},
-        validate=lambda params: {},
-        stage="true-gradient",
+    # Through the simulated rig's hidden optics, with the steps and the seed of functional learning.
+    problem = trainer.problem(hooks_of(run.network).start(trainer), stand_ins=trainer.true_optics)
+    steps = replace(problem.optimisation(), total_steps=config.epochs * config.option("control_steps"))
+    batches = [
+        drawn_batches(problem.size, config.batch_size, config.option("control_steps"), config.seed, epoch)
+        for epoch in range(config.epochs)
+    ]
+    start, examples = steps.start(problem.params), jax.device_put(problem.data)
+    guided = problem.complete(
+        steps.run(start, problem.tables, examples, np.concatenate(batches), problem.key)[0].params, None
     )
-    deployed, true = (accuracy(run.network, params, trainer.data.test) for params in (ideal.params, ceiling))
+    deployed, true = (accuracy(run.network, params, trainer.data.test) for params in (ideal.params, guided))
     where = f"simulated {name} of severity {severity:g}"
     study.report(
         f"{where}: the ideal design",
@@ -146,7 +150,7 @@ def _faulty_hardware(study: Study, name: str, system: str, severity: float) -> N
     study.report(
         f"{where}: functional learning",
         "mnist",
-        f"{outcome(run)}, {run.metrics['captures']:,} captures",
+        on_rig(run),
         target="within 1.5 points of the next row",
     )
     study.report(f"{where}: its true gradient", "mnist", percent(true))

@@ -2,17 +2,15 @@
 
 from typing import Any
 
-from optisim.console import say
 from optisim.learning.checkpoint import Checkpoints
 from optisim.learning.model import hooks_of
-from optisim.output.figures import against_captures, curves
-from optisim.output.files import read_json
+from optisim.output.figures import curves
 from optisim.runs.run import Run
-from optisim.studies.reproduce.study import Study, accuracy, outcome, percent, trainer_of
+from optisim.studies.reproduce.study import Study, accuracy, on_rig, outcome, percent, trainer_of
 from optisim.systems.lightfield import LightFieldConfig
 from optisim.systems.lightfield.stages import problem_through
 
-DATA = ("mnist", "cifar10")
+DATA = ("mnist", "cifar10", "fashion-mnist")
 PARTS = (
     "arrays",
     "bernoulli",
@@ -24,8 +22,10 @@ PARTS = (
     "depth",
     "functional",
     "harsh",
+    "camera",
     "functional-two-layer",
     "functional-uniform",
+    "reuse",
     "fnn",
     "baselines",
 )
@@ -33,15 +33,13 @@ HARSH = 3.0
 ARRAYS = {"regular-2": "≥ 91.3%", "regular-3": "", "normal-3": "", "uniform": "≥ 90.5%"}
 TARGET_WEIGHTS = (0.5, 0.7, 1.0, 1.4, 2.0)
 DEAD_FRACTIONS = (0.2, 0.4, 0.6)
-# The paper's FNN surrogate is slower, so it takes fewer steps. It keeps the simulator's logit_scale.
-FNN_STEPS: dict[str, Any] = {"control_steps": 96, "sharpen": 1.0}
-BASELINES = {
-    "ideal": "",
-    "calibrated": "23.50%",
-    "finite-difference": "8.59%",
-    "genetic": "14.06%",
-    "physics-aware": "",
-}
+CAMERA_PIXEL_UM = 1500.0
+# The paper's CNN takes 11 ms an image on one core, so it gets small batches.
+PAPERS_FNN: dict[str, Any] = {"surrogate": "fnn", "cnn_depth": 5, "cnn_width": 64, "frames_per_setting": 4}
+PAPERS_FNN |= {"batch_size": 24, "control_steps": 96, "learning_rate": 0.02, "sharpen": 1.0}
+BUDGETS = (256, 1024, 16384)
+METHODS = {"functional": "", "calibrated": "", "physics-aware": "", "spsa": ""}
+METHODS |= {"finite-difference": "8.59%", "genetic": "14.06%"}
 
 
 def reproduce(study: Study) -> None:
@@ -50,16 +48,11 @@ def reproduce(study: Study) -> None:
     def train(name: str, preset: str = "paper", data: str = "mnist", **changes: Any) -> Run:
         return study.train(name, LightFieldConfig.preset(preset, **changes), data)
 
-    def on_rig(name: str, measure: str, target: str = "", paper: str = "", **changes: Any) -> Run:
-        run = train(name, hardware="simulated", **changes)
-        words = [outcome(run), f"{run.metrics['captures']:,} captures"]
-        words += (
-            [f"model predicts {percent(run.metrics['surrogate_accuracy'])}"]
-            if "surrogate_accuracy" in run.metrics
-            else []
-        )
-        words += [f"gradient cosine {run.metrics['gradient_cosine']:.2f}"] if "gradient_cosine" in run.metrics else []
-        study.report(measure, "mnist", ", ".join(words), target=target, paper=paper and f"{paper} (real rig)")
+    def report_rig(
+        name: str, measure: str, target: str = "", paper: str = "", data: str = "mnist", **changes: Any
+    ) -> Run:
+        run = train(name, data=data, hardware="simulated", **changes)
+        study.report(measure, data, on_rig(run), target=target, paper=paper and f"{paper} (real rig)")
         return run
 
     if study.wants("arrays", "mnist"):
@@ -98,52 +91,49 @@ def reproduce(study: Study) -> None:
         ours = "error {test_depth_error:.4f}; the mean map's is {mean_map_depth_error:.4f}".format(**metrics)
         study.report("simulator, depth, four layers", "synthetic-depth", ours, target="half the mean map's")
 
-    on_mild = {}
     if study.wants("functional", "mnist"):
-        on_mild["functional"] = on_rig(
-            "functional", "functional learning, mild simulated rig", "≥ 91.0%, cosine ≥ 0.9", "91.02%"
-        )
+        target = "≥ 91.5% from ≤ 1,024 captures, in 90 s"
+        report_rig("functional", "functional learning, mild simulated rig", target, "91.02%")
     if study.wants("harsh", "mnist"):
         for seed in (1, 2, 3):
-            on_rig(
-                f"harsh-{seed}",
-                f"functional learning, harsh simulated rig {seed}",
-                "≥ 89.5%",
-                severity=HARSH,
-                rig_seed=seed,
-            )
+            measure = f"functional learning, harsh simulated rig {seed}"
+            report_rig(f"harsh-{seed}", measure, "≥ 91.0%", severity=HARSH, rig_seed=seed)
+    if study.wants("camera", "mnist"):
+        report_rig("camera", "functional learning, mild rig with a larger camera", camera_pixel_um=CAMERA_PIXEL_UM)
     if study.wants("functional-two-layer", "mnist"):
-        on_rig("functional-two-layer", "functional learning, two layers", "≥ 94.35%", "94.35%", preset="two-layer")
+        target = "≥ 96.0% from ≤ 6,144 captures"
+        report_rig("functional-two-layer", "functional learning, two layers", target, "94.35%", preset="two-layer")
     if study.wants("functional-uniform", "mnist"):
-        run = on_rig(
-            "functional-uniform",
-            "functional learning, uniform array",
-            "within 2 points of the next row",
-            array="uniform",
-        )
+        target = "within 1 point of the next row from ≤ 4,096 captures, cosine ≥ 0.8"
+        run = report_rig("functional-uniform", "functional learning, uniform array", target, array="uniform")
         study.report("that rig's true gradient", "mnist", percent(_with_true_gradient(run)))
+    if study.wants("reuse", "mnist") and study.wants("reuse", "fashion-mnist"):
+        first, target = train("functional", hardware="simulated"), "within 1 point, from ≤ 128 captures"
+        report_rig("functional", "functional learning, a full run", data="fashion-mnist")
+        report_rig("reused", "with the surrogate from MNIST", target, data="fashion-mnist", surrogate_from=first.path)
     if study.wants("fnn", "mnist"):
-        on_mild["paper's FNN"] = on_rig(
-            "fnn",
-            "functional learning with the paper's FNN",
-            paper="90.78% with 102,400 captures",
-            surrogate="fnn",
-            **FNN_STEPS,
-        )
+        paper = "90.78% with 102,400 captures"
+        report_rig("fnn", "functional learning with the paper's FNN", paper=paper, **PAPERS_FNN)
     if study.wants("baselines", "mnist"):
-        for method, paper in BASELINES.items():
-            if method == "calibrated" and study.overrides.get("epochs", 2) < 2:
-                say("skipping the calibrated baseline, which needs the captures of two epochs or more")
-            else:
-                on_mild[method] = on_rig(method, f"baseline: {method}", paper=paper, method=method)
-    if on_mild:
+        found = {"ideal": [report_rig("ideal", "baseline: ideal", method="ideal")]}
+        for method, paper in METHODS.items():
+            found[method] = [
+                report_rig(
+                    f"{method}-{budget}", f"{method}, ≤ {budget:,} captures", "", paper, method=method, captures=budget
+                )
+                for budget in BUDGETS
+            ]
+        lines = {
+            method: ([run.metrics["captures"] for run in runs], [run.metrics["test_accuracy"] for run in runs])
+            for method, runs in found.items()
+        }
         study.draw(
-            "captures", against_captures({name: read_json(run.path / "history.json") for name, run in on_mild.items()})
+            "captures", curves(lines, xscale="log", xlabel="captures", ylabel="test accuracy on a simulated rig")
         )
 
 
 def _with_true_gradient(run: Run) -> float:
-    """The accuracy on the run's simulated rig after training through its hidden optics: the ceiling."""
+    """The accuracy on the run's simulated rig after training through its hidden optics, as the simulator trains."""
     trainer = trainer_of(run, Checkpoints(run.path.with_name(f"{run.path.name}-true-gradient")))
     problem = problem_through(trainer, hooks_of(run.network).start(trainer), trainer.true_optics)
     return accuracy(run.network, problem.solve(trainer.checkpoints), trainer.data.test)

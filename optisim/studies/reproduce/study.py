@@ -107,6 +107,19 @@ def outcome(run: Run) -> str:
     return f"{percent(run.metrics['test_accuracy'])} in {run.metrics['wall_seconds']:.0f} s; {parameters(run)}"
 
 
+def on_rig(run: Run) -> str:
+    """The same for a run on hardware, with its captures and what is known of its surrogate."""
+    forms = {
+        "captures": "{:,} captures",
+        "surrogate_accuracy": "model predicts {:.2%}",
+        "surrogate_error": "held-out error {:.0%}",
+        "gradient_cosine": "gradient cosine {:.2f}",
+    }
+    return ", ".join(
+        [outcome(run), *(form.format(run.metrics[key]) for key, form in forms.items() if key in run.metrics)]
+    )
+
+
 def parameters(run: Run, optical: int | None = None) -> str:
     """A run's counts of trained parameters, as text. `optical` overrides the optical count."""
     trained = hooks_of(run.network).inventory(run.network, run.params)

@@ -1,10 +1,10 @@
-"""Baselines for training on hardware, each allowed as many captures as functional learning takes.
+"""Baselines for training on hardware, each allowed as many captures and steps as functional learning takes.
 
-Each returns the trained parameters, and its model of the hardware if it has one. They are
-deterministic, so a resumed one replays its stored captures.
+Each takes the trainer, the starting parameters and the frames that it may learn from. It returns the trained
+parameters, and its model of the hardware if it has one. They are deterministic, so a resumed one replays its stored
+captures. The constants are the best that were tried, on validation images.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,154 +12,103 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, PyTree
 
 from optisim.console import progress_bar
-from optisim.errors import OptisimError
-from optisim.hardware.surrogate import piecewise_linear
+from optisim.data import Split
+from optisim.hardware.surrogate import block_dither
 from optisim.layers.conditions import StandIn
 from optisim.learning.batches import drawn_batches
-from optisim.learning.functional import EXPOSURE_FRAMES, capture_budget
 from optisim.learning.loop import Optimisation, Step
 from optisim.learning.objective import Constants, objective
 from optisim.learning.trainer import Trainer
-from optisim.physics.numerics import matmul, straight_through
 from optisim.systems.lightfield.stages import OPTICS, ideal_light, ideal_optics, problem_through
 
 Baseline = tuple[PyTree, StandIn | None]
-TRIAL_IMAGES = 32  # for each evaluation of the loss by finite differences or the genetic algorithm
-POPULATION = 16
-LOOKUP_LEVELS = 9
+TRIAL_IMAGES = 32  # for each step of physics-aware training, and each trial of a search
+REPLAYED_IMAGES, PHYSICS_AWARE_RATE = 4096, 0.3
+READOUT_SHARE, READOUT_RATE = 0.3, 0.3
+POPULATION = 8
+SPSA_DITHER, SPSA_RATE, DIFFERENCE_STEP, MUTATION = 0.1, 0.01, 0.2, 0.05
 
 
-def budget(config: Any) -> int:
-    """The frames left after the exposure check, the closing validation and the example picture."""
-    return capture_budget(config, config.layers) - EXPOSURE_FRAMES - 2 - config.layers * (config.validation_frames + 1)
-
-
-def ideal(trainer: Trainer, start: PyTree) -> Baseline:
+def ideal(trainer: Trainer, start: PyTree, frames: int) -> Baseline:
     """Train on the ideal model, then deploy."""
     return problem_through(trainer, start).solve(trainer.checkpoints), ideal_optics(trainer.network)
 
 
-def calibration_regions(config: Any, neurons: int) -> int:
-    """The side of the largest square grid of source regions that the capture budget can calibrate."""
-    side, fixed = config.image_side, config.image_side**2 + 2 * LOOKUP_LEVELS
-    if budget(config) < fixed + neurons + 1:
-        raise OptisimError(
-            f"calibration needs {fixed + neurons + 1:,} captures and may take {budget(config):,}: raise epochs"
-        )
-    return min(side, math.isqrt((budget(config) - fixed) // (neurons + 1)))
+def physics_aware(trainer: Trainer, start: PyTree, frames: int) -> Baseline:
+    """Physics-aware training (Wright et al., 2022): the hardware's frames forwards, the ideal model's gradient back.
 
-
-def calibrated(trainer: Trainer, start: PyTree) -> Baseline:
-    """The paper's forward model: each source's point-spread function, less a linear term for each neuron.
-
-    A frame for every source and neuron would be millions, so sources share a neuron's shadow by regions.
+    There are fewer captures than steps, so recent ones are used again: a frame is the ideal model's present one, plus
+    what that model missed when it was captured.
     """
-    camera, config = trainer.cameras[OPTICS], trainer.network.config
-    side, clear = config.image_side, np.ones(camera.hardware.control_shape, np.float32)
-    regions = calibration_regions(config, clear.size)
-    band = np.arange(side) * regions // side
-    region = (band[:, None] * regions + band).ravel()
-    # Dim enough that a lit region does not saturate a camera exposed for typical images.
-    lit = (region == np.arange(regions**2)[:, None]).reshape(-1, side, side) * min(1, 0.1 * regions**2)
-
-    def frames(name: str, inputs: np.ndarray, controls: np.ndarray) -> np.ndarray:
-        return camera.capture(name, inputs, controls).frames.reshape(len(inputs), -1)
-
-    levels = np.linspace(0, 1, LOOKUP_LEVELS)
-    by_level = frames(
-        "source-curve", levels[:, None, None] * (lit[0] > 0) * (np.indices((side, side)).sum(0) % 4 == 0), clear
-    )
-    dark = by_level[0]
-    by_control = np.array(
-        [(frames(f"cell-curve-{i}", lit[:1], level * clear) - dark).mean() for i, level in enumerate(levels)]
-    )
-    unshadowed, shadows = frames("regions", lit, clear) - dark, []
-    with progress_bar("calibrating", clear.size) as advance:
-        for k in range(clear.size):
-            closed = np.where(np.arange(clear.size).reshape(clear.shape) == k, 0, clear)
-            shadows.append(
-                1 - (frames(f"neuron-{k:05d}", lit, closed) - dark) / np.maximum(unshadowed, 1e-3 * unshadowed.max())
-            )
-            advance(1)
-    shadow = np.stack(shadows) * (unshadowed > 0.05 * unshadowed.max())
-    in_series = config.option("panels") or 3
-    tables = {
-        "spread": frames("spread", np.eye(side**2).reshape(-1, side, side), clear) - dark,
-        "source_curve": (by_level - dark).mean(axis=1) / (by_level[-1] - dark).mean(),
-        "cell_curve": np.clip(by_control / by_control[-1], 0, None) ** (1 / in_series),
-        "shadow": (shadow * (shadow > 4 * np.median(np.abs(shadow)))).reshape(clear.size, -1),
-    }
-
-    def model(tables: PyTree, inputs: Array, controls: Array) -> Array:
-        blocked = matmul(1 - piecewise_linear(controls.ravel(), tables["cell_curve"]), tables["shadow"])
-        shown = piecewise_linear(inputs, tables["source_curve"]).reshape(len(inputs), -1)
-        return matmul(shown, tables["spread"] * jnp.maximum(1 - blocked, 0).reshape(regions**2, -1)[region]).reshape(
-            inputs.shape
-        )
-
-    tables = jax.tree.map(lambda table: jnp.asarray(table, float), tables)
-    stand_ins = (lambda tables, *_: {OPTICS: partial(model, tables)}), tables
-    return problem_through(trainer, start, stand_ins).solve(trainer.checkpoints), partial(jax.jit(model), tables)
-
-
-def physics_aware(trainer: Trainer, start: PyTree) -> Baseline:
-    """Physics-aware training: the hardware's frames in the forward pass, and the ideal model's gradient backward."""
-    network, data = trainer.network, trainer.data
+    network, data, tables = trainer.network, trainer.data, trainer.network.tables[OPTICS]
     config: Any = network.config
-    size = min(config.frames_per_setting, data.train.size)
-    batches = drawn_batches(data.train.size, size, max(1, budget(config) // (size * config.layers)), config.seed)
+    size = min(config.frames_per_setting or TRIAL_IMAGES, data.train.size, frames // config.layers)
+    rounds = drawn_batches(data.train.size, size, frames // (size * config.layers), config.seed)
+    steps, model = -(-config.epochs * config.control_steps // len(rounds)), ideal_optics(network)
 
-    def stand_ins(tables: PyTree, batch: Any, step: Step) -> dict[str, StandIn]:
-        captured = iter(batch[1])
+    def stand_ins(constants: PyTree, batch: Any, step: Step) -> dict[str, StandIn]:
+        (tables, gain), missed = constants, iter(batch[1])
+        return {OPTICS: lambda inputs, controls: gain * ideal_light(network, tables, inputs, controls) + next(missed)}
 
-        def device(inputs: Array, controls: Array) -> Array:
-            modelled, frames = ideal_light(network, tables, inputs, controls), next(captured)
-            modelled *= jax.lax.stop_gradient(frames.mean() / (modelled.mean() + 1e-12))
-            return straight_through(modelled, frames)
-
-        return {OPTICS: device}
-
-    optimiser, constants = (
-        trainer.optimiser(config.learning_rate),
-        Constants.of(network, start, stand_ins=network.tables[OPTICS]),
-    )
-    optimisation = Optimisation(objective(network, stand_ins), optimiser, len(batches), project=trainer.constrain)
-    state, whole = optimisation.start(start), np.arange(size, dtype=np.int32)[None]
-    with progress_bar("physics-aware", len(batches)) as advance:
-        for i, index in enumerate(batches):
-            batch, hardware = data.train.take(index), {OPTICS: trainer.cameras[OPTICS].stand_in(f"step-{i:05d}")}
-            frames = [call.frames for call in network.calls(state.params, batch.inputs, hardware)]
-            state, *_ = optimisation.run(state, constants, (batch, frames), whole, jax.random.key(0), advance)
+    optimiser = trainer.optimiser(PHYSICS_AWARE_RATE * config.learning_rate)
+    loss, is_cosine = objective(network, stand_ins), config.schedule == "cosine"
+    optimisation = Optimisation(loss, optimiser, steps * len(rounds), is_cosine, trainer.constrain)
+    state, rng, kept = optimisation.start(start), np.random.default_rng(config.seed), min(REPLAYED_IMAGES, rounds.size)
+    index, missed = np.zeros(kept, int), np.zeros((config.layers, kept, *network.optics[OPTICS].output_shape), "f4")
+    with progress_bar("physics-aware", steps * len(rounds)) as advance:
+        for i, new in enumerate(rounds):
+            calls = network.calls(state.params, data.train.inputs[new], trainer.hardware(f"step-{i:05d}"))
+            modelled = [np.asarray(model(call.inputs, call.controls)) for call in calls]
+            if not i:
+                gain = np.float32(np.mean(calls[0].frames) / modelled[0].mean())
+                floor = config.keep_light * np.asarray(calls[-1].level)[None]
+                constants = Constants.of(network, start, floor=floor, stand_ins=(tables, gain))
+            places = (i * size + np.arange(size)) % kept
+            index[places] = new
+            missed[:, places] = [call.frames - gain * own for call, own in zip(calls, modelled, strict=True)]
+            drawn = rng.integers(min(kept, (i + 1) * size), size=(steps, config.batch_size))
+            examples = data.train.take(index[drawn.ravel()]), list(missed[:, drawn.ravel()])
+            batches = np.arange(drawn.size, dtype=np.int32).reshape(drawn.shape)
+            state, *_ = optimisation.run(
+                state, constants, jax.device_put(examples), batches, jax.random.key(0), advance
+            )
     return state.params, None
 
 
-# (judge(name, controls, images) -> loss, the starting controls, how many trials, rng) -> controls
+# (judge(controls, the number of a batch) -> loss, the starting controls, how many trials, rng) -> controls
 Search = Callable[[Callable[[np.ndarray, int], float], np.ndarray, int, np.random.Generator], np.ndarray]
 
 
-def _searched(search: Search, trainer: Trainer, params: PyTree) -> Baseline:
+def _searched(search: Search, trainer: Trainer, params: PyTree, frames: int) -> Baseline:
     """Search the controls without gradients. The readout is electronic, so it trains on frames before and after."""
-    network, config, data, camera = trainer.network, trainer.network.config, trainer.data, trainer.cameras[OPTICS]
-    rng, share = np.random.default_rng(config.seed), min(budget(config) // 5, data.train.size)
+    network, data = trainer.network, trainer.data
+    config: Any = network.config
+    rng, share = np.random.default_rng(config.seed), min(int(READOUT_SHARE * frames), data.train.size)
+    seen: list[tuple[Split, Array]] = []
 
     def with_readout(stage: str, params: PyTree) -> PyTree:
         sample = data.train.take(rng.permutation(data.train.size)[:share])
-        frames = network.calls(params, sample.inputs, {OPTICS: camera.stand_in(stage)})[0].frames
-        return trainer.solve(
+        seen.append((sample, network.calls(params, sample.inputs, trainer.hardware(stage))[0].frames))
+        examples = jax.tree.map(lambda *arrays: np.concatenate(arrays), *seen)
+        steps_per_epoch = max(1, share * len(seen) // config.batch_size)
+        steps, rate = config.epochs * config.control_steps // 2, READOUT_RATE * config.learning_rate
+        problem = trainer.problem(
             params,
             stand_ins=(lambda _, batch, step: {OPTICS: lambda inputs, controls: batch[1]}, None),
-            data=(sample, frames),
-            changes={"epochs": 10, "batch_size": 50, "schedule": "cosine"},
-            validate=lambda _: {},
-            stage=stage,
+            data=examples,
+            changes={"epochs": -(-steps // steps_per_epoch), "learning_rate": rate},
         )
+        optimisation = problem.optimisation()
+        batches = drawn_batches(problem.size, config.batch_size, optimisation.total_steps, config.seed)
+        return optimisation.run(optimisation.start(params), problem.tables, examples, batches, problem.key)[0].params
 
-    params, trials = with_readout("first-readout", params), (budget(config) - 2 * share) // TRIAL_IMAGES
-    batches = drawn_batches(data.train.size, TRIAL_IMAGES, trials + 1, config.seed)
-    hardware = {OPTICS: camera.stand_in("trial")}
+    size = min(config.frames_per_setting or TRIAL_IMAGES, data.train.size)
+    params, trials = with_readout("first-readout", params), (frames - 2 * share) // size
+    batches, hardware = drawn_batches(data.train.size, size, trials + 1, config.seed), trainer.hardware("trial")
 
     def judge(controls: np.ndarray, round_: int) -> float:
         batch = data.train.take(batches[round_])
@@ -170,36 +119,48 @@ def _searched(search: Search, trainer: Trainer, params: PyTree) -> Baseline:
     return with_readout("last-readout", trainer.constrain(params | {"controls": controls})), None
 
 
+def _spsa(judge: Callable, controls: np.ndarray, trials: int, rng: np.random.Generator) -> np.ndarray:
+    """Simultaneous perturbation (Spall, 1992): two trials move all controls at random, one way and the other."""
+    adam = optax.adam(optax.cosine_decay_schedule(SPSA_RATE, max(1, trials // 2)))
+    state, update = adam.init(controls), jax.jit(adam.update)
+    for round_ in range(trials // 2):
+        noise = block_dither(rng, 0 * controls[0], 1)[None] if controls.ndim == 4 else rng.normal(size=controls.shape)
+        nudge = SPSA_DITHER * np.sign(noise)
+        rise = judge(controls + nudge, round_) - judge(controls - nudge, round_)
+        step, state = update(jnp.asarray(rise / (2 * nudge), controls.dtype), state)
+        controls = np.clip(controls + np.asarray(step), 0, 1)
+    return controls
+
+
 def _finite_differences(judge: Callable, controls: np.ndarray, trials: int, rng: np.random.Generator) -> np.ndarray:
-    """Each round nudges as many controls as it can afford, one at a time, and steps down their gradient."""
+    """Each round nudges a few controls, one at a time, and steps down their gradient."""
     controls, order = controls.copy(), rng.permutation(controls.size)
     for round_ in range(trials // POPULATION):
         cells = np.take(order, np.arange(POPULATION - 1) + round_ * (POPULATION - 1), mode="wrap")
         here = judge(controls, round_)
         nudged = (controls + 0.2 * (np.arange(controls.size) == cell).reshape(controls.shape) for cell in cells)
-        gradient = np.array([judge(trial, round_) - here for trial in nudged]) / 0.2
-        controls.flat[cells] = np.clip(controls.flat[cells] - 0.2 * gradient / (np.abs(gradient).mean() + 1e-12), 0, 1)
+        rise = np.array([judge(trial, round_) - here for trial in nudged])
+        step = DIFFERENCE_STEP * rise / (np.abs(rise).mean() + 1e-12)
+        controls.flat[cells] = np.clip(controls.flat[cells] - step, 0, 1)
     return controls
 
 
 def _genetic(judge: Callable, controls: np.ndarray, trials: int, rng: np.random.Generator) -> np.ndarray:
     """The better half survives, and breeds by uniform crossover and Gaussian mutation."""
     half, best = POPULATION // 2, controls
-    population = controls + 0.05 * rng.normal(size=(POPULATION, *controls.shape))
+    population = controls + MUTATION * rng.normal(size=(POPULATION, *controls.shape))
     for generation in range(trials // POPULATION):
         parents = population[np.argsort([judge(member, generation) for member in population])[:half]]
         children = np.where(rng.random(parents.shape) < 0.5, parents, parents[rng.permutation(half)])
-        best, population = (
-            parents[0],
-            np.clip(np.concatenate([parents, children + 0.05 * rng.normal(size=children.shape)]), 0, 1),
-        )
+        children += MUTATION * rng.normal(size=children.shape)
+        best, population = parents[0], np.clip(np.concatenate([parents, children]), 0, 1)
     return best
 
 
-METHODS: dict[str, Callable[..., Baseline]] = {
+METHODS: dict[str, Callable[[Trainer, PyTree, int], Baseline]] = {
     "ideal": ideal,
-    "calibrated": calibrated,
     "physics-aware": physics_aware,
+    "spsa": partial(_searched, _spsa),
     "finite-difference": partial(_searched, _finite_differences),
     "genetic": partial(_searched, _genetic),
 }

@@ -8,7 +8,6 @@ from jaxtyping import PyTree
 
 from optisim.data import DataSpec
 from optisim.memory import require_memory
-from optisim.systems.lightfield.baselines import calibration_regions
 from optisim.systems.lightfield.model import LightFieldModel
 from optisim.systems.lightfield.optics import LightFieldOptics
 from optisim.systems.lightfield.placement import place_neurons
@@ -23,7 +22,14 @@ class LightFieldConfig(LightFieldSettings):
     system = "lightfield"
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "quick": {"epochs": 8, "batch_size": 100, "learning_rate": 0.03},
-        "paper": {"epochs": 16, "batch_size": 300, "learning_rate": 0.06, "sharpen": 1.75, "control_steps": 144},
+        "paper": {
+            "epochs": 16,
+            "batch_size": 300,
+            "learning_rate": 0.06,
+            "sharpen": 1.75,
+            "control_steps": 80,
+            "surrogate_steps": 60,
+        },
         "two-layer": {"layers": 2, "epochs": 14, "batch_size": 200, "learning_rate": 0.02},
         "recognition": {
             "task": "recognise",
@@ -80,8 +86,6 @@ class LightFieldConfig(LightFieldSettings):
             50.0 * self.image_side**4, f"a light field of {self.image_side}² cells a plane", "lower image_side"
         )
         optics = self.optics(spec.image_shape[2], params and params["neuron_um"])
-        if self.method == "calibrated":
-            calibration_regions(self, len(optics.neuron_um))
         return LightFieldModel(optics, classes)
 
     def build_task(self) -> Task:

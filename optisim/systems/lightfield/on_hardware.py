@@ -7,12 +7,16 @@ import jax
 import numpy as np
 import optax
 from jaxtyping import Array, PyTree
+from matplotlib.figure import Figure
 
 from optisim.data import Split
+from optisim.hardware.camera import REGISTRATION
 from optisim.hardware.simulated import SimulatedRig
 from optisim.layers.conditions import StandIn
 from optisim.learning.batches import in_batches
-from optisim.learning.functional import EXPOSURE_FRAMES, Learnt, validate_on
+from optisim.learning.capture_plan import EXPOSURE_FRAMES, capture_budget, plan_captures, validation_images
+from optisim.learning.drivers import surrogate_for
+from optisim.learning.functional import Learnt, validate_on
 from optisim.learning.network import STATISTICS, Metrics
 from optisim.learning.trainer import Trained, Trainer
 from optisim.systems.lightfield import baselines, pictures
@@ -25,33 +29,47 @@ def train_on_hardware(trainer: Trainer, start: PyTree) -> Trained:
     """Train from `start` by the configured `method`, and measure the result on the hardware."""
     network, data, camera = trainer.network, trainer.data, trainer.cameras[OPTICS]
     config: Any = network.config
-    sample = data.train.take(np.random.default_rng(config.seed).permutation(data.train.size)[: config.fine_tune_frames])
+    surrogate, layers = surrogate_for(network, OPTICS, start), config.layers
+    budget, shuffled = (
+        capture_budget(config, surrogate, layers),
+        np.random.default_rng(config.seed).permutation(data.train.size),
+    )
+    validation = validation_images(config, budget, layers)
+    sample = data.train.take(shuffled[: config.fine_tune_frames or budget // (3 * max(1, layers - 1))])
+    # For the example picture, and with several layers for the statistics and for validating once more.
+    set_apart = layers + (layers - 1) * sample.size + layers * validation * (layers > 1)
+
+    def validate(params: PyTree) -> dict[str, float]:
+        return validate_on(trainer.hardware("validation"), network, params, data.validation, validation)
+
     model: StandIn | None
-    if config.method == "functional":
-        learnt = trainer.learn_functionally(start)
-        trained, model = learnt.params, learnt.surrogates()[OPTICS]
-        trained = _fine_tune_last_layer(trainer, learnt, sample) if config.layers > 1 else trained
+    if config.method in baselines.METHODS:
+        plan = plan_captures(config, surrogate, layers, set_apart + camera.frames_taken(REGISTRATION))
+        shown = data.train.inputs[shuffled[:EXPOSURE_FRAMES]].reshape(-1, *camera.hardware.input_shape)
+        camera.check_exposure(shown, start["controls"][0])
+        trained, model = baselines.METHODS[config.method](trainer, start, plan.frames * sum(plan.settings))
+        trained, metrics = {name: trained[name] for name in start}, {}
     else:
-        camera.check_exposure(
-            sample.inputs[:EXPOSURE_FRAMES].reshape(-1, *camera.hardware.input_shape), start["controls"][0]
-        )
-        trained, model = baselines.METHODS[config.method](trainer, start)
-        trained = {name: trained[name] for name in start}
+        learnt = trainer.learn_functionally(start, set_apart=set_apart, warm_up_share=config.method == "calibrated")
+        trained, model, metrics = learnt.params, learnt.surrogates()[OPTICS], dict(learnt.metrics)
+        trained = _fine_tune_last_layer(trainer, learnt, sample) if layers > 1 else trained
 
     params = finished(network, camera.stand_in("statistics"), sample.inputs, trained)
-    if config.method != "functional":
-        measured = validate_on(trainer.cameras, "validation", network, trained, data.validation)
-        trainer.checkpoints.histories["deployed"] = [measured | {"captures": camera.frames_taken()}]
-    captured = network.calls(params, sample.inputs[:1], {OPTICS: camera.stand_in("example")})
+    if config.method in baselines.METHODS or layers > 1:
+        trainer.checkpoints.histories["deployed"] = [validate(params) | {"captures": camera.frames_taken()}]
+    captured = network.calls(params, sample.inputs[:1], trainer.hardware("example"))
     if model is None:
         return Trained(params, trainer.hardware_metrics(params, None))
     believed = finished(network, model, sample.inputs, trained)
-    metrics = trainer.hardware_metrics(believed, {OPTICS: model})
-    if isinstance(camera.hardware, SimulatedRig) and config.method == "functional":
+    metrics |= trainer.hardware_metrics(believed, {OPTICS: model})
+    if isinstance(camera.hardware, SimulatedRig) and config.method not in baselines.METHODS:
         points = {"gradient_cosine": trained, "gradient_cosine_at_start": start}
-        metrics |= _gradient_cosines(trainer, camera.hardware, model, points, sample.take(slice(COSINE_IMAGES)))
-    predicted = network.calls(believed, sample.inputs[:1], {OPTICS: model})
-    return Trained(params, metrics, {"layer_outputs": partial(pictures.layer_outputs, predicted, captured)})
+        metrics |= _gradient_cosines(trainer, camera.hardware, model, points, data.train.take(shuffled[:COSINE_IMAGES]))
+
+    def layer_outputs() -> Figure:
+        return pictures.layer_outputs(network.calls(believed, sample.inputs[:1], {OPTICS: model}), captured)
+
+    return Trained(params, metrics, {"layer_outputs": layer_outputs})
 
 
 def _fine_tune_last_layer(trainer: Trainer, learnt: Learnt, sample: Split) -> PyTree:
@@ -67,10 +85,6 @@ def _fine_tune_last_layer(trainer: Trainer, learnt: Learnt, sample: Split) -> Py
     ]
     shown = np.concatenate([real, np.clip(predicted + errors, 0, 1)])
 
-    def validate(params: PyTree) -> dict[str, float]:
-        measured = validate_on(trainer.cameras, "validation", network, params, data.validation)
-        return {name.removeprefix("validation_"): value for name, value in measured.items()}
-
     rate = network.config.learning_rate / 10
     return trainer.solve(
         params,
@@ -80,7 +94,7 @@ def _fine_tune_last_layer(trainer: Trainer, learnt: Learnt, sample: Split) -> Py
         changes={"epochs": 1, "learning_rate": rate, "schedule": "cosine"},
         optimiser=optax.adam(rate),
         data=Split(shown, np.concatenate([sample.targets, data.train.targets])),
-        validate=validate,
+        validate=lambda params: {},
         stage="fine-tune",
     )
 

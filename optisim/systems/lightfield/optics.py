@@ -11,21 +11,27 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from matplotlib.figure import Figure
 
 from optisim.devices import processes
+from optisim.hardware.camera import Camera
 from optisim.hardware.protocol import Shapes
 from optisim.hardware.surrogate import Surrogate
+from optisim.hardware.view import View
 from optisim.layers.conditions import Call
 from optisim.layers.lightfield import each_colour, starting_controls
 from optisim.layers.optics import PHOTONS, Imperfection, Optics, Writer
 from optisim.physics import lightfield
 from optisim.physics.numerics import is_on, matmul, rounded, salted, stuck
 from optisim.physics.sharding import split
+from optisim.systems.lightfield import registration
 from optisim.systems.lightfield.drive import picture_writers, through_lut
 from optisim.systems.lightfield.pictures import neuron_array
-from optisim.systems.lightfield.rig import LightFieldRig
+from optisim.systems.lightfield.rig import LightFieldRig, WatchedScreen
 from optisim.systems.lightfield.settings import LightFieldSettings
 from optisim.systems.lightfield.surrogates.fnn import FnnSurrogate
 from optisim.systems.lightfield.surrogates.loose import LooseSurrogate
 from optisim.systems.lightfield.surrogates.panels import PanelSurrogate
+
+# The frames that functional learning usually takes for each layer. Relays amplify a surrogate's errors.
+PANEL_CAPTURES, DEEP_CAPTURES, LOOSE_CAPTURES = 1024, 3072, 4096
 
 
 class LightFieldOptics(Optics):
@@ -40,6 +46,8 @@ class LightFieldOptics(Optics):
     colours: int
     neuron_um: np.ndarray
     dead: np.ndarray
+    finds_camera_scale = True
+    describes_hardware = ("pixel_fill",)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -170,9 +178,17 @@ class LightFieldOptics(Optics):
         config = self.settings
         if config.surrogate == "fnn":
             return FnnSurrogate(config.image_side, self.colours, config.panels, config.cnn_depth, config.cnn_width)
-        if config.panels:
-            return PanelSurrogate(config.bench, self.colours, config.panels)
-        return LooseSurrogate(config.bench, self.colours, self.neuron_um)
+        if not config.panels:
+            return LooseSurrogate(config.bench, self.colours, LOOSE_CAPTURES, self.neuron_um)
+        captures = PANEL_CAPTURES if config.layers == 1 else DEEP_CAPTURES
+        return PanelSurrogate(config.bench, self.colours, captures, config.panels)
+
+    def register(self, camera: Camera, pixel_um: float, *, as_designed: bool) -> View:
+        light, bench = jax.jit(self.light), self.settings.bench
+        return registration.register(bench, self.neuron_um, Shapes.of(self), light, camera, pixel_um)
+
+    def camera_rig(self, params: PyTree, seed: int, severity: float, pixel_um: float) -> WatchedScreen:
+        return WatchedScreen(self.simulated_rig(params, seed, severity), pixel_um)
 
     def arrays(self, params: PyTree) -> dict[str, np.ndarray]:
         """`controls` gets a first axis for the layers that pass through this one device."""

@@ -1,26 +1,25 @@
 """A simulated light-field rig with misalignment, uneven gains and camera noise.
 
-Rays are traced in three dimensions here, and none of this code is used by a surrogate. The panels' tilt, the
-ghost reflection, the flicker and the drive's steps have no term in any surrogate.
+Rays are traced in three dimensions here, by code that no surrogate uses. The panels' tilt, their viewing angle, the
+ghost reflection, the sensor's smear, the flicker and the drive's steps have no term in any surrogate's physics.
 """
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array, PyTree
-from scipy.ndimage import gaussian_filter1d
+from scipy.ndimage import gaussian_filter1d, map_coordinates
 from scipy.spatial.transform import Rotation
 
 from optisim.hardware.protocol import Shapes
-from optisim.hardware.simulated import SimulatedRig, in_steps, sensed
+from optisim.hardware.simulated import CameraPose, SimulatedRig, in_steps, rng_for, sensed
 from optisim.layers.lightfield import each_colour
-from optisim.physics.grids import grid_points
 from optisim.physics.lightfield import Bench, plan_loose, rays_to_matrix
 from optisim.physics.numerics import einsum, matmul
-from optisim.physics.ray_bundles import as_interpolated
 
 # Full scale is a quarter of the light that arrives with every source on and every cell open.
 EXPOSURE = 4.0
+# A panel is looked up on a grid of so many points to a cell, and a pixel is sampled at so many along a side.
+FINE, ACROSS_PIXEL = 16, 12
 
 
 class LightFieldRig(SimulatedRig):
@@ -37,14 +36,17 @@ class LightFieldRig(SimulatedRig):
         def spread(size: float, shape: tuple[int, ...] = ()) -> np.ndarray:
             return np.asarray(severity * size * rng.normal(size=shape))
 
-        source = grid_points((side, side), bench.pitch_um)
-        detector = grid_points((side, side), bench.pitch_um, bench.depth_um)
-        direction = detector - source[:, None]
-        sin_squared = 1 - direction[..., 2] ** 2 / np.sum(direction**2, axis=-1)
-        lambertian = np.asarray(rays_to_matrix(jnp.asarray(bench.ray_gain())))
+        row, column = np.divmod(np.arange(side**2), side)
+        source = np.float32(np.c_[column - (side - 1) / 2, row - (side - 1) / 2, 0 * row] * bench.pitch_um)
+        direction = source + np.float32([0, 0, bench.depth_um]) - source[:, None]
+        sines = direction[..., :2] / np.sqrt(np.einsum("sdk,sdk->sd", direction, direction))[..., None]
+        sin_squared = sines[..., 0] ** 2 + sines[..., 1] ** 2
+        lambertian = self._falloff()[np.abs(row[:, None] - row), np.abs(column[:, None] - column)]
+        lambertian /= lambertian.sum(axis=0).max()
         faults = {
             "light": EXPOSURE * lambertian * (1 - sin_squared) ** (0.5 * severity),  # narrower than Lambertian
             "leak": 0.002 + 0.04 * severity * sin_squared,
+            "skew": 0.1 * severity * sines[..., 1],  # mid greys are lighter from above and darker from below
             "source_gain": np.exp(spread(0.04, shapes.input_shape)),
             "source_gamma": np.asarray(1 + 0.1 * severity),
             "cell_gamma": np.exp(spread(0.08) + spread(0.05, shapes.control_shape)),
@@ -56,14 +58,33 @@ class LightFieldRig(SimulatedRig):
             "pixel_gain": np.exp(spread(0.03, shapes.output_shape)),
         }
         if neuron_um is None:
-            depths = bench.panel_depths(shapes.control_shape[0])
+            depths = np.arange(1, shapes.control_shape[0] + 1) / (shapes.control_shape[0] + 1)
             faults["crossing"] = np.stack([self._crossings(rng, t, source, direction) for t in depths])
+            faults["footprint"] = np.stack(list(map(self._footprints, depths)))
         else:
             centre = np.array([0, 0, bench.depth_um / 2])
             turn, shift = self._pose(rng)
             jitter = spread(0.1 * bench.pitch_um, neuron_um.shape)
             faults["neurons"] = plan_loose(bench, turn.apply(neuron_um - centre) + centre + shift + jitter)  # type: ignore[assignment]
         self.faults = {name: value if name == "neurons" else jnp.asarray(value) for name, value in faults.items()}
+
+    @property
+    def _within_pixel(self) -> np.ndarray:
+        return (np.arange(ACROSS_PIXEL) + 0.5) / ACROSS_PIXEL - 0.5
+
+    def _falloff(self) -> np.ndarray:
+        """The mean of cos⁴θ inside the cone, between pixels that are so many rows and columns apart."""
+        bench, aside = self.bench, np.subtract.outer(self._within_pixel[1::3], self._within_pixel).ravel()
+        tangent = np.add.outer(np.arange(bench.side), bench.pixel_fill * aside) * bench.pitch_um / bench.depth_um
+        cos_squared = 1 / (1 + np.add.outer(tangent**2, tangent**2))
+        return np.mean(cos_squared**2 * (cos_squared >= np.cos(bench.field_of_view_rad / 2) ** 2), axis=(1, 3))
+
+    def _footprints(self, depth: float) -> np.ndarray:
+        """For each fine point along a panel, the share of a bundle of rays around it that goes through each cell."""
+        fill, within, side = self.bench.pixel_fill, self._within_pixel, self.bench.side
+        aside = fill * np.add.outer((1 - depth) * within, depth * within).ravel() if fill else within
+        cell = np.floor(np.add.outer((np.arange(FINE * (side + 2)) + 0.5) / FINE - 1, aside))
+        return np.mean(cell[..., None] == np.arange(side), axis=1)  # outside its cells, a panel is an opaque frame
 
     def _pose(self, rng: np.random.Generator) -> tuple[Rotation, np.ndarray]:
         """A tilt, a turn about the axis, and a shift of `severity` cells sideways with an axial error."""
@@ -75,13 +96,16 @@ class LightFieldRig(SimulatedRig):
     def _crossings(
         self, rng: np.random.Generator, depth: float, source: np.ndarray, direction: np.ndarray
     ) -> np.ndarray:
-        """The row and column at which to interpolate a misplaced panel, for its mean over each bundle of rays."""
-        turn, shift = self._pose(rng)
-        axes = turn.as_matrix()
-        start, heading = (source - shift - [0, 0, depth * self.bench.depth_um]) @ axes, direction @ axes
-        hit = start[:, None, :2] - (start[:, None, 2] / heading[..., 2])[..., None] * heading[..., :2]
-        index = np.moveaxis(hit[..., ::-1], -1, 0) / self.bench.pitch_um + (self.bench.side - 1) / 2
-        return as_interpolated(index, depth, self.bench.pixel_fill)
+        """The fine point, in row-major order, at which each central ray meets a misplaced panel."""
+        (turn, shift), points = self._pose(rng), FINE * (self.bench.side + 2)
+        axes = np.float32(turn.as_matrix())
+        start, heading = np.float32(source - shift - [0, 0, depth * self.bench.depth_um]) @ axes, direction @ axes
+        along = start[:, None, 2] / heading[..., 2]
+        x, y = (start[:, None, k] - along * heading[..., k] for k in (0, 1))
+        row, column = (
+            np.clip(at * FINE / self.bench.pitch_um + points / 2, 0, points - 1).astype(np.int32) for at in (y, x)
+        )
+        return row * points + column
 
     def expected(self, faults: PyTree, inputs: Array, controls: Array) -> Array:
         drive = jnp.clip(in_steps(controls, 8) + faults["cell_offset"], 1e-4, 1) ** faults["cell_gamma"]
@@ -93,16 +117,16 @@ class LightFieldRig(SimulatedRig):
             if self.loose:
                 transfer *= rays_to_matrix(faults["neurons"].product(0.01 + 0.99 * cells))
             else:
-                for panel, crossing in zip(cells, faults["crossing"], strict=True):
-                    # Outside its cells, a panel is an opaque frame.
-                    passed = map_coordinates(panel, list(crossing), order=1, mode="constant")
+                for panel, crossing, shares in zip(cells, faults["crossing"], faults["footprint"], strict=True):
+                    passed = matmul(shares, matmul(panel, shares.T)).ravel()[crossing]
+                    passed += faults["skew"] * passed * (1 - passed)
                     transfer *= faults["leak"] + (1 - faults["leak"]) * passed
             light = matmul(shown.reshape(len(shown), -1), transfer).reshape(shown.shape)
             return einsum("yh,bhw,xw->byx", faults["blur"], light, faults["blur"])
 
         light = each_colour(shine, self.colours, shown, cells)
-        ghost = 0.01 * self.severity * jnp.roll(light[:, ::-1], 3, axis=2)
-        return jnp.minimum(faults["pixel_gain"] * (light + ghost) + 0.002, 1) ** self._camera_gamma
+        stray = 0.01 * self.severity * (jnp.roll(light[:, ::-1], 3, axis=2) + light.mean(axis=1, keepdims=True))
+        return jnp.minimum(faults["pixel_gain"] * (light + stray) + 0.002, 1) ** self._camera_gamma
 
     @property
     def _camera_gamma(self) -> float:
@@ -112,3 +136,20 @@ class LightFieldRig(SimulatedRig):
         flicker = 1 + 0.002 * self.severity * rng.standard_normal((len(frames),) + (1,) * (frames.ndim - 1))
         light = flicker * frames ** (1 / self._camera_gamma)
         return sensed(rng, light, full_well=20_000, read_noise=8, bits=12) ** self._camera_gamma
+
+
+class WatchedScreen:
+    """A simulated rig whose screen fills only a part of a larger camera, which is askew."""
+
+    def __init__(self, rig: LightFieldRig, pixel_um: float) -> None:
+        bench, self.rig, self.input_shape, self.control_shape = rig.bench, rig, rig.input_shape, rig.control_shape
+        pose = CameraPose(np.full(2, bench.width_um / 2), pixel_um, rig.seed, rig.severity)
+        self.output_shape = *pose.shape, *rig.output_shape[2:]
+        self.cell = np.moveaxis(pose.place_um() / bench.pitch_um + (bench.side - 1) / 2, -1, 0)
+        self.on_screen = (np.abs(self.cell - (bench.side - 1) / 2) < bench.side / 2).all(axis=0)
+
+    def capture(self, inputs: np.ndarray, controls: np.ndarray) -> np.ndarray:
+        screens = np.moveaxis(self.rig.noiseless(inputs, controls).reshape(*inputs.shape[:3], -1), -1, 1)
+        seen = [[map_coordinates(plane, self.cell, order=1, mode="nearest") for plane in own] for own in screens]
+        frames = np.moveaxis(np.array(seen) * self.on_screen, 1, -1).reshape(len(inputs), *self.output_shape)
+        return self.rig.add_noise(rng_for(self.rig.seed, inputs, controls), frames)

@@ -13,7 +13,8 @@ from optisim.learning.config import HardwareConfig
 from optisim.physics.lightfield import Bench
 from optisim.settings import Need, imperfection, setting
 
-Method = Literal["functional", "ideal", "calibrated", "finite-difference", "genetic", "physics-aware"]
+Method = Literal["functional", "ideal", "calibrated", "physics-aware", "spsa", "finite-difference", "genetic"]
+SEARCHES = ("spsa", "finite-difference", "genetic")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +87,9 @@ class LightFieldSettings(Detector, HardwareConfig):
     sharpen: float = setting(1.0, "multiplies logit_scale on hardware, which has less contrast", above=0)
     cnn_depth: int = setting(2, "fnn: layers of its CNN; the paper has 5", at_least=0, at_most=32)
     cnn_width: int = setting(8, "fnn: channels of its CNN; the paper has 64", at_least=1, at_most=1024)
-    fine_tune_frames: int = setting(4096, "with several layers, the images captured to fine-tune the last", at_least=2)
+    fine_tune_frames: int = setting(
+        0, "with several layers, the images captured to fine-tune the last; 0 takes a third of captures", at_least=0
+    )
 
     def __post_init__(self, inherited: Mapping[str, Any]) -> None:  # type: ignore[override]
         super().__post_init__(inherited)
@@ -101,14 +104,16 @@ class LightFieldSettings(Detector, HardwareConfig):
             raise OptisimError("a lut is of one cell between its own polarisers: leave out shared_polarizers")
         if (self.array == "custom") != bool(self.positions):
             raise OptisimError("array = custom and positions go together: give both or neither")
+        if self.fine_tune_frames == 1:
+            raise OptisimError("fine_tune_frames must be 2 or more, or 0 to have it chosen")
         if self.surrogate == "fnn" and not self.panels:
             raise OptisimError("the fnn surrogate searches panels by quad-tree, so it needs a regular array")
-        if self.method in ("calibrated", "finite-difference", "genetic") and (self.layers > 1 or self.colour):
+        if self.method in SEARCHES and (self.layers > 1 or self.colour):
             raise OptisimError(f"the {self.method} baseline is for one grey layer")
 
     def needs(self) -> Iterator[Need]:
         yield from super().needs()
-        on_hardware, by_model = bool(self.hardware), self.method in ("functional", "ideal", "calibrated")
+        on_hardware, has_surrogate = bool(self.hardware), self.method in ("functional", "calibrated")
         yield "neurons", self.array == "uniform", "array is uniform"
         yield "target_class target_weight", self.task == "recognise", "task is recognise"
         yield "balance_classes class_weights", self.task == "classify", "task is classify"
@@ -120,9 +125,10 @@ class LightFieldSettings(Detector, HardwareConfig):
         yield "method surrogate sharpen", on_hardware, "there is hardware"
         yield "leakage shared_polarizers freeze_controls lut", not on_hardware, "the simulator is used alone"
         yield "leakage", not self.lut, "the panels have no lut"
-        yield "surrogate dither surrogate_steps control_steps", self.method == "functional", "method is functional"
-        yield "schedule batch_size keep_light", by_model, "the method trains through a model"
-        yield "settings_per_epoch frames_per_setting", self.method != "ideal", "the method takes captures to learn from"
+        yield "surrogate surrogate_from dither surrogate_steps", has_surrogate, "method is functional or calibrated"
+        yield "keep_light", self.method not in SEARCHES, "the method trains through a model"
+        learning = "captures settings_per_epoch frames_per_setting control_steps"
+        yield learning, self.method != "ideal", "the method takes captures to learn from"
 
     @property
     def panels(self) -> int:

@@ -26,6 +26,16 @@ SLOW_OPERATIONS, MOST_OPERATIONS = 1e12, 1e16
 SMALLER = "use fewer apertures, or fewer or smaller detectors"
 
 
+def on_grid(layout: Layout, values: Array, axis: int = -1) -> Array:
+    """Values for each aperture along the first or last `axis`, by rows and columns, with 0 where there is none."""
+    shape, values = layout.config.surface_shape, jnp.moveaxis(values, axis, -1)
+    if layout.config.apertures < math.prod(shape):
+        index = np.ravel_multi_index(grid_sites(layout.aperture_um, shape, layout.config.pitch_um), shape)
+        values = jnp.zeros((*values.shape[:-1], math.prod(shape)), values.dtype).at[..., index].set(values)
+    values = values.reshape(*values.shape[:-1], *shape)
+    return jnp.moveaxis(values, (-2, -1), (0, 1)) if axis == 0 else values
+
+
 class AreaSums:
     """Plans and takes the sums over areas, for each of the image's channels.
 
@@ -104,15 +114,6 @@ class AreaSums:
             )
         return [planner.plan(self.config.wavelength_um) for planner in planners]
 
-    def on_grid(self, values: Array, axis: int = -1) -> Array:
-        """Values for each aperture along the first or last `axis`, by rows and columns, with 0 where there is none."""
-        shape, values = self.config.surface_shape, jnp.moveaxis(values, axis, -1)
-        if self.config.apertures < math.prod(shape):
-            index = np.ravel_multi_index(grid_sites(self.layout.aperture_um, shape, self.config.pitch_um), shape)
-            values = jnp.zeros((*values.shape[:-1], math.prod(shape)), values.dtype).at[..., index].set(values)
-        values = values.reshape(*values.shape[:-1], *shape)
-        return jnp.moveaxis(values, (-2, -1), (0, 1)) if axis == 0 else values
-
     def response(
         self,
         plans: list[LightPlan],
@@ -125,12 +126,12 @@ class AreaSums:
     ) -> list[Array]:
         """Each channel's transfer matrix, or its sources' fields, with a first axis of parts whose light adds."""
         moves: dict[str, Any] = {"detector_move_um": detector_move_um}
-        moves["aperture_move_um"] = None if aperture_move_um is None else self.on_grid(aperture_move_um, 0)
+        moves["aperture_move_um"] = None if aperture_move_um is None else on_grid(self.layout, aperture_move_um, 0)
         if self.config.misalignment_um:
             moves["direction"] = jax.random.randint(placing, (), 0, real_light.DIRECTIONS)
 
         def masks(wavelength_um: Array) -> Array:
-            return self.on_grid(transmission_at(wavelength_um / self.config.wavelength_um))
+            return on_grid(self.layout, transmission_at(wavelength_um / self.config.wavelength_um))
 
         def of_channel(plan: LightPlan, key: PRNGKeyArray) -> Array:
             affordable = int(np.clip(ESTIMATE_OPERATIONS // (plan.cost * self.config.surfaces), 1, ESTIMATE_DRAWS))

@@ -14,7 +14,7 @@ from optisim.physics.regions import pixels
 from optisim.systems.metasurface.layout import Layout
 from optisim.systems.metasurface.model import MetasurfaceClassifier
 from optisim.systems.metasurface.optics import MetasurfaceOptics
-from optisim.systems.metasurface.settings import POINTS, SILICON_INDEX, MetasurfaceSettings
+from optisim.systems.metasurface.settings import POINTS, SILICON_INDEX, WHOLE_PIXELS, MetasurfaceSettings
 
 SILICON_OPAQUE_UM = 1.1
 # A display lit by a green LED, imaged onto a camera through a lens and a phase modulator.
@@ -60,6 +60,8 @@ class MetasurfaceConfig(MetasurfaceSettings):
             "phase_noise_rad": 0.2,
             "epochs": 50,
             "learning_rate": 0.35,
+            "surrogate_steps": 10,
+            "control_steps": 48,
         },
         "slm-head": LED_BENCH
         | {
@@ -73,6 +75,8 @@ class MetasurfaceConfig(MetasurfaceSettings):
             "batch_size": 400,
             "learning_rate": 0.2,
             "head_rate": 0.05,
+            "surrogate_steps": 10,
+            "control_steps": 64,
         },
         "paper": POINTS | {"epochs": 30, "learning_rate": 0.2, "logit_scale": 50.0},
         "paper-differential": POINTS
@@ -109,7 +113,10 @@ class MetasurfaceConfig(MetasurfaceSettings):
 
     @classmethod
     def preset(cls, name: str = "quick", /, **changes: Any) -> Self:
-        """A preset's wavelength gives way to the mean of a measured spectrum, if it is not within its FWHM."""
+        """A preset's wavelength gives way to the mean of a measured spectrum, if it is not within its FWHM.
+
+        Its points give way to whole pixels before a camera.
+        """
         own = {key: changes.pop(key) for key in list(changes) if cls.file_options().get(key, (key,))[0] == "spectrum"}
         if spectrum := MeasuredSpectrum.of("spectrum", cls._as_fields(own).get("spectrum", "")):
             (low_um, high_um), own_um = (
@@ -119,6 +126,8 @@ class MetasurfaceConfig(MetasurfaceSettings):
             if "wavelength_um" not in changes and not low_um <= own_um <= high_um:
                 changes["wavelength_um"] = float(f"{spectrum.mean_um:.4g}")
                 say(f"wavelength_um, at which phases are given, is {changes['wavelength_um']:g}")
+        if changes.get("camera_pixel_um") and cls.presets.get(name, {}).items() >= POINTS.items():
+            changes = WHOLE_PIXELS | changes
         return super().preset(name, **changes, spectrum=spectrum)
 
     def optics(self, image_shape: tuple[int, ...], detectors: int | None = None) -> MetasurfaceOptics:

@@ -12,20 +12,25 @@ from jaxtyping import Array, Float, PyTree
 from matplotlib.figure import Figure
 
 from optisim.errors import OptisimError
+from optisim.hardware.camera import Camera
 from optisim.hardware.protocol import Shapes
+from optisim.hardware.view import View
 from optisim.layers.optics import Imperfection, Optics, Writer
 from optisim.measurement import measurements_in
 from optisim.physics import diffraction
 from optisim.systems.metasurface import files, making, pictures
 from optisim.systems.metasurface.areas import AreaSums
 from optisim.systems.metasurface.gds import gds_writer
+from optisim.systems.metasurface.hardware import registration
+from optisim.systems.metasurface.hardware.fresnel_rig import FresnelRig, is_paraxial
+from optisim.systems.metasurface.hardware.point_rig import PointRig
+from optisim.systems.metasurface.hardware.point_surrogate import PointSurrogate
+from optisim.systems.metasurface.hardware.surrogate import BenchSurrogate
 from optisim.systems.metasurface.layout import Layout
 from optisim.systems.metasurface.modulator import picture_writers
 from optisim.systems.metasurface.points import PointSums
-from optisim.systems.metasurface.rig import ModulatorRig
 from optisim.systems.metasurface.settings import WHOLE_PIXELS, MetasurfaceSettings
 from optisim.systems.metasurface.solid import stl_bytes
-from optisim.systems.metasurface.surrogate import ModulatorSurrogate
 from optisim.systems.metasurface.sweeps import usual_sweeps
 
 
@@ -63,6 +68,7 @@ class MetasurfaceOptics(Optics):
     input_shape: tuple[int, ...]
     detectors: int
     throughput_images = 1000
+    describes_hardware = ("source_width", "aperture_width", "detector_size_um")
 
     def _shape(self, *parts: Literal["phase", "amplitude"]) -> tuple[int, ...]:
         layers = sum(len(self.settings.layers_with(part)) for part in parts)
@@ -235,17 +241,36 @@ class MetasurfaceOptics(Optics):
 
     def _one_fixed_layer(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
         if self.settings.needs_stack:
-            raise OptisimError(f"{self.label}: hardware stands in for one layer, with fixed apertures and detectors")
+            raise OptisimError(f"{self.label}: with points, hardware stands in for one layer that has nothing movable")
         layout = self.layout
         return layout.source_um, layout.aperture_um, layout.detector_um, self.settings.wavelength_um
 
-    def simulated_rig(self, params: PyTree, seed: int, severity: float) -> ModulatorRig | None:
-        is_own = self.settings.is_papers_bench
-        return ModulatorRig(Shapes.of(self), *self._one_fixed_layer(), seed, severity) if is_own else None
+    def _modulators(self) -> Layout:
+        if not self.settings.has_modulators:
+            raise OptisimError(
+                f"{self.label}: whole camera frames need phase masks and grey, incoherent light, with nothing movable "
+                "and not only points"
+            )
+        return self.layout
 
-    def surrogate(self, params: PyTree) -> ModulatorSurrogate | None:
-        is_own = self.settings.is_papers_bench
-        return ModulatorSurrogate(self.settings.surfaces, *self._one_fixed_layer()) if is_own else None
+    def simulated_rig(self, params: PyTree, seed: int, severity: float) -> PointRig | FresnelRig | None:
+        if self.settings.is_points:
+            return PointRig(Shapes.of(self), *self._one_fixed_layer(), seed, severity)
+        is_own = self.settings.has_modulators and is_paraxial(self.layout)
+        return FresnelRig(self.layout, Shapes.of(self), seed, severity) if is_own else None
+
+    def camera_rig(self, params: PyTree, seed: int, severity: float, pixel_um: float) -> FresnelRig:
+        if not is_paraxial(self._modulators()):
+            raise OptisimError("the simulated rig with a whole camera is for one surface at small angles, as in slm")
+        return FresnelRig(self.layout, Shapes.of(self), seed, severity, pixel_um)
+
+    def surrogate(self, params: PyTree) -> PointSurrogate | BenchSurrogate | None:
+        if self.settings.is_points:
+            return PointSurrogate(self.settings.surfaces, *self._one_fixed_layer())
+        return BenchSurrogate(self.layout, Shapes.of(self)) if self.settings.has_modulators else None
+
+    def register(self, camera: Camera, pixel_um: float, *, as_designed: bool) -> View:
+        return registration.register(self._modulators(), Shapes.of(self), camera, pixel_um, as_designed=as_designed)
 
     def in_levels(self, params: PyTree, levels: int) -> PyTree:
         return files.in_levels(self.current, params, levels)

@@ -12,7 +12,7 @@ from optisim.physics.grids import grid_points
 from optisim.physics.numerics import einsum, power, safe_sqrt
 from optisim.physics.regions import pixels, rectangles
 from optisim.physics.spectrum import lines
-from optisim.systems.metasurface.areas import AreaSums
+from optisim.systems.metasurface.areas import on_grid
 from optisim.systems.metasurface.layout import Layout
 
 POINT_PIXELS, AREA_PIXELS = 224, 96
@@ -52,7 +52,7 @@ def _from_points(layout: Layout, design: Any, lit: np.ndarray, brightness: np.nd
 
 
 def _from_areas(layout: Layout, design: Any, lit: np.ndarray, brightness: np.ndarray, width_um: float) -> Any:
-    config, sums, side = layout.config, AreaSums(layout), AREA_PIXELS
+    config, side = layout.config, AREA_PIXELS
     is_coherent, is_real = config.coherence == "coherent", config.coherence == "fully-incoherent"
     choices: dict[str, Any] = {"samples": 1, "moving_apertures": config.train_apertures}
     choices["reads"] = "field" if is_coherent else "real" if is_real else "intensity"
@@ -72,10 +72,10 @@ def _from_areas(layout: Layout, design: Any, lit: np.ndarray, brightness: np.nda
         )
         lit, brightness = lit[counts > 0], counts[counts > 0].astype(float)
     masks = design.get("amplitude", 1.0) * np.exp(1j * design["phase_rad"])
-    masks = sums.on_grid((np.abs(masks) ** 2 if is_real else masks)[:1].reshape(1, config.layers, -1))
+    masks = on_grid(layout, (np.abs(masks) ** 2 if is_real else masks)[:1].reshape(1, config.layers, -1))
     moves = {}
     if config.train_apertures:
-        moves["aperture_move_um"] = sums.on_grid((design["aperture_um"] - layout.aperture_um)[:, :2], 0)
+        moves["aperture_move_um"] = on_grid(layout, (design["aperture_um"] - layout.aperture_um)[:, :2], 0)
 
     @jax.jit
     def intensity(plan: real_light.LightPlan, masks: Any, moves: Any) -> Any:

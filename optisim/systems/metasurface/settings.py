@@ -25,7 +25,7 @@ WHOLE_PIXELS = {"source_width": 1.0, "point_apertures": False, "point_detectors"
 SILICON_INDEX, SILICON_UM = 3.42, (5.0, 15.0)
 # Red, green and blue as shares of the design wavelength: 0.628, 0.532 and 0.463 µm where that is green.
 COLOURS = (1.18, 1.0, 0.87)
-# The settings that describe more than the paper's bench. Hardware and the sum over points have none of them.
+# The settings that describe more than the paper's bench. The sum over points has none of them.
 BENCH_PARTS = (
     "focal_lengths_um gaps_um masks spectrum spectrum_um line_shape colour regions_um camera_pixels detector_size_um"
 )
@@ -194,12 +194,15 @@ class MetasurfaceSettings(Detector, HardwareConfig):
         yield "detectors", is_digital and not placed, "detection is digital, without regions_um or camera_pixels"
         yield "logit_scale", not is_digital, "detection is direct or differential"
         yield "samples", not self.is_points, "sources, apertures or detectors have a size"
-        optics = "layers train_apertures train_detectors bandwidth coherence coherence_length_um material atoms lut"
+        optics = "train_apertures train_detectors coherence coherence_length_um material atoms lut"
         yield (
-            f"{optics} brightness_weight shift_pixels phase_noise_rad samples {' '.join(POINTS)}",
+            f"{optics} brightness_weight shift_pixels phase_noise_rad",
             not self.hardware,
             "the simulator is used alone",
         )
+        if self.hardware:
+            yield "dispersion_per_um", False, "the simulator is used alone"
+            yield "layers bandwidth", not self.is_points, "sources, apertures or detectors have a size, on hardware"
 
     def check(self) -> None:
         super().check()
@@ -207,8 +210,6 @@ class MetasurfaceSettings(Detector, HardwareConfig):
         self._check_light()
         self._check_detectors()
         check_lab_files(self)
-        for name in self._bench_parts if self.hardware else ():
-            raise OptisimError(f"{name} has no effect on hardware, which stands in for the paper's bench: leave it out")
 
     def _check_surfaces(self) -> None:
         if self.phase_levels == 1:
@@ -268,8 +269,13 @@ class MetasurfaceSettings(Detector, HardwareConfig):
     @property
     def is_points(self) -> bool:
         """Whether it is the paper's model: its bench, with points for sources, apertures and detectors."""
-        has_points = all(getattr(self, name) == value for name, value in POINTS.items())
-        return self.is_papers_bench and (has_points or bool(self.hardware))
+        return self.is_papers_bench and all(getattr(self, name) == value for name, value in POINTS.items())
+
+    @property
+    def has_modulators(self) -> bool:
+        """Whether it is a bench of fixed phase masks in grey, incoherent, real light."""
+        is_other = self.colour or self.coherence != "incoherent" or self.coherence_length_um or self.is_points
+        return not (is_other or self.layers_with("amplitude") or self.train_apertures or self.train_detectors)
 
     @property
     def needs_stack(self) -> bool:

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from optisim.hardware.camera import Camera, Capture
+from optisim.hardware.camera import Camera
+from optisim.hardware.record import Capture
 from optisim.hardware.surrogate import Surrogate, half_random_pixels
 from optisim.layers.ring_chip import RingChip
 from optisim.physics.microring import bank_weights
@@ -13,6 +14,8 @@ from optisim.physics.numerics import matmul
 
 class RingSurrogate(Surrogate):
     """Fits each ring's resonance, heater efficiency, gain and offset, and the chip's crosstalk and temperature."""
+
+    captures, frames_per_setting = 512, 4
 
     def __init__(self, chip: RingChip, kernel_shape: tuple[int, ...]) -> None:
         self.chip, self.kernel_shape = chip, kernel_shape

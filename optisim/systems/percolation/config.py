@@ -25,7 +25,6 @@ class PercolationConfig(PercolationSettings):
             "batch_size": 100,
             "learning_rate": 0.04,
             "logit_scale": 30.0,
-            "settings_per_epoch": 32,
             "surrogate_steps": 240,
             "training_bits": 96,
         },

@@ -102,7 +102,7 @@ class PercolationGrids(Optics):
 
     def simulated_rig(self, params: PyTree, seed: int, severity: float) -> PercolationRig:
         config, shapes, wiring = self.settings, Shapes.of(self), self._wiring(params)
-        return PercolationRig(shapes, wiring, config.connectivity, config.bits, seed, severity, config.training_bits)
+        return PercolationRig(shapes, wiring, config.connectivity, config.bits, seed, severity)
 
     def surrogate(self, params: PyTree) -> PercolationSurrogate:
         return PercolationSurrogate(self._wiring(params), self.settings.connectivity, self.settings.training_bits)

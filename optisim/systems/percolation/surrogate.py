@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from optisim.hardware.camera import Camera, Capture
+from optisim.hardware.camera import Camera
+from optisim.hardware.record import Capture
 from optisim.hardware.surrogate import Surrogate, half_random_pixels
 from optisim.layers.percolation import lit_probability
 from optisim.physics.numerics import salted
@@ -16,6 +17,7 @@ class PercolationSurrogate(Surrogate):
     """Fits each cell's lowest and highest probability of being lit, and each grid's stray light."""
 
     caution = 0.0  # its few trials already make it noisier than the hardware
+    captures, frames_per_setting = 8192, 32
 
     def __init__(self, wiring: Array, connectivity: int, bits: int) -> None:
         self.wiring, self.connectivity, self.bits = wiring, connectivity, bits
@@ -38,4 +40,7 @@ class PercolationSurrogate(Surrogate):
 
     def start(self, key: PRNGKeyArray, camera: Camera, captures: list[Capture]) -> tuple[PyTree, PyTree]:
         cells = jnp.zeros(self.wiring.shape)
-        return {"floor": cells, "ceiling": cells, "stray": cells[:, :1, :1]}, self.wiring
+        return {"floor": cells, "ceiling": cells, "stray": cells[:, :1, :1]}, None
+
+    def plan(self, tables: PyTree) -> PyTree:
+        return self.wiring

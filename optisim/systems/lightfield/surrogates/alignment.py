@@ -1,19 +1,30 @@
 """Coarse searches that put a surrogate near enough to its rig for gradient descent to finish."""
 
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 import scipy  # which loads its slow signal module only when that is used
 from scipy.ndimage import gaussian_filter, median_filter
 
-ORIENTATIONS = [(bool(i & 1), bool(i & 2), bool(i & 4)) for i in range(8)]
+ORIENTATIONS = range(8)
 
 
-def oriented(maps: Any, orientation: Any) -> Any:
-    """Square maps flipped in y, flipped in x and transposed, as the three flags say."""
-    maps = maps[..., ::-1, :] if orientation[0] else maps
-    maps = maps[..., ::-1] if orientation[1] else maps
-    return maps.swapaxes(-1, -2) if orientation[2] else maps
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Mounting:
+    """The orientation of the camera and of each panel. They are compiled in."""
+
+    camera: int = 0
+    panels: tuple[int, ...] = ()
+
+
+def oriented(maps: Any, orientation: int) -> Any:
+    """Square maps flipped in y, flipped in x and transposed, as the three bits of the orientation say."""
+    maps = maps[..., ::-1, :] if orientation & 1 else maps
+    maps = maps[..., ::-1] if orientation & 2 else maps
+    return maps.swapaxes(-1, -2) if orientation & 4 else maps
 
 
 def fine_detail(maps: np.ndarray) -> np.ndarray:

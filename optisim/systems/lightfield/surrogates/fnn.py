@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from optisim.hardware.camera import Camera, Capture
+from optisim.hardware.camera import Camera
+from optisim.hardware.record import Capture
+from optisim.hardware.residual import ResidualCnn
 from optisim.hardware.surrogate import Surrogate, block_dither, piecewise_linear
 from optisim.layers.lightfield import each_colour
 from optisim.physics.numerics import matmul
@@ -50,11 +52,8 @@ class FunctionalNetwork(nn.Module):
             light += merge[level] * 4**level * matmul(_pooled(inputs, 2**level), basis)
 
         gain = self.param("gain", zeros, (), float)
-        frames = features = (light * jnp.exp(gain) * tables["ray_peak"] / tables["peak"]).reshape(*inputs.shape, 1)
-        for _ in range(self.depth - 1):
-            features = nn.relu(nn.Conv(self.width, (3, 3))(features))
-        if self.depth:
-            frames += nn.Conv(1, (3, 3), kernel_init=zeros)(features) / self.width
+        frames = (light * jnp.exp(gain) * tables["ray_peak"] / tables["peak"]).reshape(*inputs.shape, 1)
+        frames += ResidualCnn(self.depth, self.width)(frames) if self.depth else 0
         return (frames[..., 0] + 0.01 * self.param("black", zeros, (), float)) * tables["peak"]
 
 
@@ -62,9 +61,11 @@ class FnnSurrogate(Surrogate):
     """The paper's functional neural network (FNN), as a surrogate of regular panels."""
 
     learning_rate = 0.01
+    any_brightness = True
 
     def __init__(self, side: int, colours: int, panels: int, depth: int, width: int) -> None:
         self.side, self.colours, self.panels = side, colours, panels
+        self.own_captures = (PROBES_A_SIDE**2 + 1) * (1 + 4 * panels * (side - 1).bit_length())
         self.module = FunctionalNetwork(depth, width)
 
     def dithered(self, rng: np.random.Generator, controls: np.ndarray, size: float) -> np.ndarray:
@@ -94,9 +95,7 @@ class FnnSurrogate(Surrogate):
         def shown(name: str, controls: np.ndarray) -> np.ndarray:
             inputs, controls = (a if self.colours == 1 else np.stack([a] * 3, axis=-1) for a in (probes, controls))
             frames = (
-                camera.capture(f"quadtree-{name}", inputs, controls)
-                .frames.reshape(len(probes), side**2, -1)
-                .mean(axis=2)
+                camera.unchecked(f"quadtree-{name}", inputs, controls).reshape(len(probes), side**2, -1).mean(axis=2)
             )
             return frames[:-1] - frames[-1].mean()
 

@@ -6,7 +6,7 @@ from jaxtyping import Array, PyTree
 
 from optisim.physics.lightfield import Bench, crossing_weights
 from optisim.physics.numerics import einsum, matmul
-from optisim.systems.lightfield.surrogates.alignment import best_shift
+from optisim.systems.lightfield.surrogates.alignment import Mounting, best_shift
 from optisim.systems.lightfield.surrogates.shared import LightFieldSurrogate
 
 
@@ -20,8 +20,8 @@ class LooseSurrogate(LightFieldSurrogate):
     SLABS = 12
     MARGIN = 2
 
-    def __init__(self, bench: Bench, colours: int, neuron_um: np.ndarray) -> None:
-        super().__init__(bench, colours)
+    def __init__(self, bench: Bench, colours: int, captures: int, neuron_um: np.ndarray) -> None:
+        super().__init__(bench, colours, captures)
         # (y, x, z) in cells, from the centre of the volume.
         self.position = (neuron_um[:, [1, 0, 2]] - [0, 0, bench.depth_um / 2]) / bench.pitch_um
         low, high = np.quantile(self.position[:, 2], [0.005, 0.995])
@@ -31,7 +31,7 @@ class LooseSurrogate(LightFieldSurrogate):
         cells = dict.fromkeys(("cell_offset", "cell_gain", "cell_floor", "size"), (len(self.position),))
         return cells | {"shift": (3,), "warp": (3, 3), "offset": (len(self.position), 2), "darkest": (), "sharpen": ()}
 
-    def planes(self, z: PyTree, controls: Array) -> Array:
+    def planes(self, z: PyTree, mounting: Mounting, controls: Array) -> Array:
         # A dark cell stops a single ray, but only a part of the bundle between two pixels that have a width.
         passing = 0.15 * self.bench.pixel_fill
         darkest = (0.02 + passing) * jnp.exp(z["darkest"])
@@ -58,5 +58,5 @@ class LooseSurrogate(LightFieldSurrogate):
         right = einsum("syx,spx->syp", planes, weights).reshape(-1, len(source))
         return jnp.exp(matmul(weights.swapaxes(0, 1).reshape(len(source), -1), right))
 
-    def locate(self, commanded: np.ndarray, seen: np.ndarray) -> np.ndarray:
-        return np.append(best_shift(commanded, seen)[1], 0)
+    def locate(self, commanded: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
+        return np.append(best_shift(commanded, seen)[1], 0), ()

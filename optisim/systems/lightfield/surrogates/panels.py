@@ -7,22 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from optisim.hardware.surrogate import block_dither
+from optisim.hardware.surrogate import block_dither, cubic_weights
 from optisim.physics.grids import centred
 from optisim.physics.lightfield import Bench, crossing_weights, sample_panel
 from optisim.physics.numerics import matmul
 from optisim.physics.ray_bundles import as_interpolated
-from optisim.systems.lightfield.surrogates.alignment import ORIENTATIONS, best_shift, oriented
+from optisim.systems.lightfield.surrogates.alignment import ORIENTATIONS, Mounting, best_shift, oriented
 from optisim.systems.lightfield.surrogates.shared import KNOTS, LightFieldSurrogate
 
 
 class PanelSurrogate(LightFieldSurrogate):
     """Regular panels, each with a shift, a warp, a depth, crosstalk, a response curve and leakage."""
 
-    def __init__(self, bench: Bench, colours: int, panels: int) -> None:
-        super().__init__(bench, colours)
+    def __init__(self, bench: Bench, colours: int, captures: int, panels: int) -> None:
+        super().__init__(bench, colours, captures)
         self.panels = panels
-        self.orientations = [ORIENTATIONS[0]] * panels
 
     def neuron_shapes(self) -> dict[str, tuple[int, ...]]:
         cells = (self.panels, self.bench.side, self.bench.side)
@@ -43,9 +42,11 @@ class PanelSurrogate(LightFieldSurrogate):
     def dithered(self, rng: np.random.Generator, controls: np.ndarray, size: float) -> np.ndarray:
         return block_dither(rng, controls, size)
 
-    def planes(self, z: PyTree, controls: Array) -> Array:
+    def planes(self, z: PyTree, mounting: Mounting, controls: Array) -> Array:
         own = {name: z[name] for name in self.neuron_shapes()}
-        return jax.vmap(self._panel)(own, jnp.stack(list(map(oriented, controls, self.orientations))))
+        return jax.vmap(self._panel)(
+            own, jnp.stack(list(map(oriented, controls, mounting.panels or (0,) * self.panels)))
+        )
 
     def _panel(self, z: PyTree, controls: Array) -> Array:
         side = self.bench.side
@@ -64,7 +65,7 @@ class PanelSurrogate(LightFieldSurrogate):
         bend_y, bend_x = (0.3 * sample_panel(warp, coarse, coarse) for warp in z["warp"])
         y = position[:, None] + 0.05 * z["turn"][0] * position + bend_y
         x = position + 0.05 * z["turn"][1] * position[:, None] + bend_x
-        return jnp.sum(matmul(_cubic_weights(y, position), framed) * _cubic_weights(x, position), axis=-1)
+        return jnp.sum(matmul(cubic_weights(y, position), framed) * cubic_weights(x, position), axis=-1)
 
     def along_rays(self, z: PyTree, planes: Array) -> Array:
         side, (source, detector) = self.bench.side, self.bench.pairs()
@@ -81,18 +82,11 @@ class PanelSurrogate(LightFieldSurrogate):
             factors.append(matmul(jnp.concatenate([in_y, steep, flat], axis=1), right))
         return math.prod(factors)  # type: ignore[return-value,arg-type]
 
-    def locate(self, commanded: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    def locate(self, commanded: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
         """Find each panel's shift, and whether it is mounted mirrored or rotated."""
-        shifts = []
+        shifts, orientations = [], []
         for i in range(self.panels):
-            found = {o: best_shift(oriented(commanded[:, i], o), seen[:, i]) for o in ORIENTATIONS}
-            self.orientations[i] = max(found, key=lambda o: found[o][0])
-            shifts.append(found[self.orientations[i]][1])
-        return np.array(shifts)
-
-
-def _cubic_weights(at: Array, position: np.ndarray) -> Array:
-    """Keys's cubic interpolation, which blurs less than linear, with the edge values continued outwards."""
-    d = jnp.abs(jnp.clip(at, position[0], position[-1])[..., None] - position)
-    weights = jnp.where(d < 1, (1.5 * d - 2.5) * d**2 + 1, jnp.where(d < 2, ((2.5 - 0.5 * d) * d - 4) * d + 2, 0))
-    return weights / weights.sum(axis=-1, keepdims=True)
+            found = [best_shift(oriented(commanded[:, i], way), seen[:, i]) for way in ORIENTATIONS]
+            orientations.append(int(np.argmax([score for score, _ in found])))
+            shifts.append(found[orientations[-1]][1])
+        return np.array(shifts), tuple(orientations)

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from optisim.hardware.camera import Camera, Capture
-from optisim.hardware.surrogate import Surrogate, piecewise_linear
+from optisim.hardware.camera import Camera
+from optisim.hardware.record import Capture
+from optisim.hardware.surrogate import Surrogate, ceiling_of, piecewise_linear, sensor_frames
 from optisim.layers.lightfield import each_colour
 from optisim.physics.grids import centred
 from optisim.physics.lightfield import Bench, crossing_weights, rays_to_matrix, sample_panel
 from optisim.physics.numerics import matmul
-from optisim.systems.lightfield.surrogates.alignment import ORIENTATIONS, bad_pixels, fine_detail, oriented
+from optisim.systems.lightfield.surrogates.alignment import ORIENTATIONS, Mounting, bad_pixels, fine_detail, oriented
 
 KNOTS = 9
 ANGLE_KNOTS = 17
@@ -30,28 +31,34 @@ class LightFieldSurrogate(Surrogate):
     Colours have their own `z`, and share the tables.
     """
 
-    def __init__(self, bench: Bench, colours: int) -> None:
-        self.bench, self.colours = bench, colours
-        self.camera_orientation = ORIENTATIONS[0]
+    learning_rate = 0.06
+    frames_per_setting = 4
+    any_brightness = True
+
+    def __init__(self, bench: Bench, colours: int, captures: int) -> None:
+        self.bench, self.colours, self.captures = bench, colours, captures
 
     @abstractmethod
     def neuron_shapes(self) -> dict[str, tuple[int, ...]]: ...
 
     @abstractmethod
-    def planes(self, z: PyTree, controls: Array) -> Array:
+    def planes(self, z: PyTree, mounting: Mounting, controls: Array) -> Array:
         """What the neurons do, as maps on planes across the beam."""
 
     @abstractmethod
     def along_rays(self, z: PyTree, planes: Array) -> Array: ...
 
     @abstractmethod
-    def locate(self, commanded: np.ndarray, seen: np.ndarray) -> np.ndarray:
-        """The shift that best aligns the commanded perturbations of the controls with those seen in the frames."""
+    def locate(self, commanded: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, tuple[int, ...]]:
+        """The shift, and any panels' orientations, that best align the controls' perturbations with those seen."""
+
+    def plan(self, tables: PyTree) -> PyTree:
+        return tables | {"mounting": Mounting(*tables["mounting"])}
 
     def __call__(self, z: PyTree, tables: PyTree, inputs: Array, controls: Array) -> Array:
         def shine(colour: int, inputs: Array, controls: Array) -> Array:
-            frames = self._frames(z[colour], tables, inputs, self.planes(z[colour], controls))
-            return oriented(frames, self.camera_orientation)
+            frames = self._frames(z[colour], tables, inputs, self.planes(z[colour], tables["mounting"], controls))
+            return oriented(frames, tables["mounting"].camera)
 
         return each_colour(shine, self.colours, inputs, controls) * tables["live"] + tables["hot"]
 
@@ -79,12 +86,7 @@ class LightFieldSurrogate(Surrogate):
             light += 0.1 * sum(blur[k] * (taps[k] - taps[2]) for k in (0, 1, 3, 4))
 
         signal = light * jnp.exp(0.1 * z["pixel_gain"]) / tables["peak"]
-        toe = 0.01 * jnp.exp(z["camera_toe"])
-        # signal^gamma, but linear near zero, and unchanged when the correction is zero.
-        signal = signal * jnp.exp(0.3 * z["camera_gamma"] * jnp.log(jnp.abs(signal) + toe))
-        frames = (signal + 0.01 * z["black"] + 0.003 * z["pixel_black"]) * tables["peak"]
-        # Leaky saturation: a small gradient remains, so that a prediction above the ceiling can be corrected.
-        return jnp.minimum(frames, tables["ceiling"] + 0.02 * (frames - tables["ceiling"]))
+        return sensor_frames(z, tables, signal, 0.01 * z["black"] + 0.003 * z["pixel_black"])
 
     def penalty(self, z: PyTree) -> Array:
         fine = ("source_gain", "pixel_black", "angle_fine", "cell_offset", "cell_gain", "cell_floor")
@@ -105,26 +107,24 @@ class LightFieldSurrogate(Surrogate):
         peak, offsets = frames.max(), centred(2 * side - 1)
         tables: dict[str, Any] = {
             "by_angle": self.bench.gain(offsets[:, None], offsets),
-            "angle_of_pair": crossing_weights(detector - source, 2 * side - 1),
-            "stray": jax.random.uniform(key, shapes["stray_from"], maxval=2.0),
+            "angle_of_pair": (detector - source)[:, None] == offsets,
+            "stray": np.random.default_rng(0).uniform(0, 2, shapes["stray_from"]),
             "exposure": 1.0,
             "peak": peak,
-            "ceiling": np.inf,
+            "ceiling": 1e30,
         }
         tables["live"], tables["hot"] = bad_pixels(frames.reshape(-1, *frames.shape[2:]))
+        ceiling = ceiling_of(frames * tables["live"])
         captures = [capture._replace(frames=capture.frames - tables["hot"]) for capture in captures]
         grey = [Capture(*(part if self.colours == 1 else part[..., 1] for part in capture)) for capture in captures]
-        z, tables = self._align(z, jax.tree.map(jnp.asarray, tables), grey)
-        clipped = np.mean(tables["live"] * (frames == peak)) > 1e-4
-        tables["ceiling"] = jnp.asarray(peak if clipped else 1.0 if peak <= 1 else 1e3 * peak, float)
-        return jax.device_put([z] * self.colours), tables
+        z, tables = self._align(z, jax.tree.map(lambda table: np.asarray(table, z["gain"].dtype), tables), grey)
+        return jax.device_put([z] * self.colours), tables | {"ceiling": ceiling}
 
     def _align(self, z: PyTree, tables: PyTree, captures: list[Capture]) -> tuple[PyTree, PyTree]:
         """Find the exposure, the camera's orientation and the neurons' shift, which gradient descent would miss."""
         to_planes = jax.jit(self.planes)
-        planes = np.stack([to_planes(z, capture.controls) for capture in captures])
+        planes = np.stack([to_planes(z, Mounting(), capture.controls) for capture in captures])
         typical, frames = planes.mean(axis=0), np.stack([capture.frames for capture in captures])
-        tables = tables | {"ceiling": jnp.asarray(1e30)}
         predict = jax.jit(self._frames)
         nominal = np.stack([predict(z, tables, capture.inputs, typical) for capture in captures])
 
@@ -133,19 +133,20 @@ class LightFieldSurrogate(Surrogate):
             return relative - relative.mean(axis=(0, 1))
 
         predicted, captured = varying(nominal), varying(frames)
-        self.camera_orientation = max(ORIENTATIONS, key=lambda o: np.vdot(oriented(predicted, o), captured))
-        tables = tables | {"exposure": jnp.asarray(frames.mean() / nominal.mean())}
+        orientation = max(ORIENTATIONS, key=lambda o: np.vdot(oriented(predicted, o), captured))
+        tables = tables | {"exposure": np.asarray(frames.mean() / nominal.mean())}
 
         @jax.jit
         def back_projected(inputs: Array, frames: Array, tables: PyTree) -> Array:
             expected, pull_back = jax.vjp(
-                lambda planes: oriented(self._frames(z, tables, inputs, planes), self.camera_orientation), typical
+                lambda planes: oriented(self._frames(z, tables, inputs, planes), orientation), typical
             )
             level = expected.mean(axis=(1, 2), keepdims=True) + 1e-3 * tables["peak"]
             return pull_back((frames - expected) / level**2)[0]
 
         seen = np.stack([back_projected(capture.inputs, capture.frames, tables) for capture in captures])
-        return z | {"shift": jnp.asarray(self.locate(fine_detail(planes), fine_detail(seen)))}, tables
+        shift, panels = self.locate(fine_detail(planes), fine_detail(seen))
+        return z | {"shift": shift.astype(z["shift"].dtype)}, tables | {"mounting": (orientation, panels)}
 
     def cells(self, z: PyTree, controls: Array, curve: Array) -> Array:
         """Each cell's transmission. Gain and floor together can describe a dead cell."""

@@ -1,11 +1,12 @@
-"""The surrogate of a phase modulator: the nominal diffraction, with a response curve and smooth phase errors."""
+"""The surrogate of a modulator between points: their diffraction, with a response curve and smooth phase errors."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from optisim.hardware.camera import Camera, Capture
+from optisim.hardware.camera import Camera
+from optisim.hardware.record import Capture
 from optisim.hardware.surrogate import Surrogate, piecewise_linear
 from optisim.physics.lightfield import crossing_weights
 from optisim.physics.numerics import einsum, matmul, power
@@ -15,8 +16,10 @@ KNOTS = 9
 MAP_KNOTS = (3, 9)  # the flatness error is fitted on a coarse and a fine grid at once
 
 
-class ModulatorSurrogate(Surrogate):
+class PointSurrogate(Surrogate):
     """Fits the phase response curve, a flatness map, and each detector's position, gain and black level."""
+
+    frames_per_setting = 32
 
     def __init__(
         self,
@@ -47,8 +50,10 @@ class ModulatorSurrogate(Surrogate):
             **{name: jnp.zeros(self.surfaces * self.detectors) for name in ("gain", "black")},
         }
         level = jnp.asarray(np.mean([capture.frames for capture in captures]))
-        weights = [crossing_weights(self.across.T * (n - 1), n) for n in MAP_KNOTS]
-        tables = {"stack": self.stack, "weights": weights, "level": level, "exposure": jnp.ones(())}
-        predict = jax.jit(self)
+        predict, tables = jax.jit(self), self.plan({"level": level, "exposure": jnp.ones(())})
         nominal = np.mean([predict(z, tables, capture.inputs, capture.controls) for capture in captures])
-        return z, tables | {"exposure": level / nominal}
+        return z, {"level": level, "exposure": level / nominal}
+
+    def plan(self, tables: PyTree) -> PyTree:
+        weights = [crossing_weights(self.across.T * (n - 1), n) for n in MAP_KNOTS]
+        return tables | {"stack": self.stack, "weights": weights}

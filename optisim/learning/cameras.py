@@ -1,0 +1,96 @@
+"""Opening a run's cameras: registering those that give whole frames, or taking their regions from an earlier run."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from optisim.console import say
+from optisim.errors import OptisimError
+from optisim.hardware.agreement import change_between
+from optisim.hardware.camera import REGISTRATION, Camera
+from optisim.hardware.view import View
+from optisim.learning.calibration import (
+    CAMERA_FILE,
+    SURROGATE_FILE,
+    Calibration,
+    read_calibrations,
+    read_views,
+    write_views,
+)
+from optisim.learning.drivers import surrogate_for
+from optisim.learning.network import Network
+from optisim.learning.surrogate_fit import LARGE_DRIFT
+from optisim.output.ledger import Ledger
+
+Earlier = tuple[Mapping[str, Calibration], Mapping[str, View]]
+
+
+def earlier_run(network: Network, run: Path | None = None) -> Earlier:
+    """The surrogates and views that `surrogate_from` names. A `run` keeps a copy, so that it resumes without them."""
+    if not (name := network.config.option("surrogate_from")):
+        return {}, {}
+    source = Path(name).parent if Path(name).name == SURROGATE_FILE else Path(name)
+    if run:
+        copy = run / "checkpoint" / "reused"
+        for file in () if (copy / SURROGATE_FILE).is_file() else (CAMERA_FILE, SURROGATE_FILE):
+            if (source / file).is_file():
+                Ledger(run).write(copy / file, (source / file).read_bytes())
+        source = copy if (copy / SURROGATE_FILE).is_file() else source
+    saved, views = read_calibrations(source), read_views(source)
+    if len(saved) == len(network.drivers) == 1:  # another model may have another name for the one device
+        (label,), (old,) = network.drivers, saved
+        return {label: saved[old]}, {label: views[old]} if views else {}
+    return saved, views
+
+
+def check_earlier_run(network: Network) -> None:
+    """Refuse a `surrogate_from` that is not of these devices."""
+    (saved, views), source = earlier_run(network), network.config.option("surrogate_from")
+    for label, driver in network.drivers.items() if source else ():
+        if label not in saved:
+            raise OptisimError(f"{source} has surrogates of {', '.join(saved)}, and none of {label}")
+        inputs, controls, frames = saved[label].reference
+        then = inputs.shape[1:], controls.shape, views[label].frame_shape if label in views else frames.shape[1:]
+        now = tuple(map(tuple, (driver.input_shape, driver.control_shape, driver.output_shape)))
+        if then != now or (label in views) != network.has_whole_frames(label):
+            raise OptisimError(
+                f"the surrogate in {source} is of other hardware, or another camera_pixel_um: its inputs, controls and "
+                f"frames have the shapes {then}, and these {now}"
+            )
+        kind = type(surrogate_for(network, label, network.initial_params())).__name__
+        if kind != saved[label].kind:
+            raise OptisimError(f"{source} holds a {saved[label].kind}, and these settings use a {kind}")
+
+
+def open_cameras(network: Network, run: Path | None, earlier: Earlier) -> dict[str, Camera]:
+    """For each of the optics that are hardware, a camera that gives its readings and keeps the run's captures."""
+    drivers, stored, cameras = network.drivers, read_views(run) if run else {}, {}
+    for label, driver in drivers.items():
+        prefix = re.sub(r"\W", "_", label) + "." if len(drivers) > 1 else ""
+        cameras[label] = camera = Camera(driver, run and run / "captures", prefix)
+        if network.has_whole_frames(label):
+            view = (
+                stored.get(label) or _earlier_view(network, label, camera, earlier) or network.register(label, camera)
+            )
+            cameras[label] = camera.through(view)
+    if run and not stored and (views := views_of(cameras)):
+        write_views(run, views)
+    return cameras
+
+
+def views_of(cameras: Mapping[str, Camera]) -> dict[str, View]:
+    """The regions of the cameras that give whole frames."""
+    return {label: camera.view for label, camera in cameras.items() if camera.view}
+
+
+def _earlier_view(network: Network, label: str, camera: Camera, earlier: Earlier) -> View | None:
+    """An earlier run's regions, if the model reads as many and the camera has not moved."""
+    saved, views = earlier
+    if label not in views or views[label].output_shape != tuple(network.optics[label].output_shape):
+        return None
+    inputs, controls, frames = saved[label].reference
+    now = views[label](camera.unchecked(f"{REGISTRATION}-again", inputs, controls))
+    if (change := change_between(frames, now, any_brightness=True).pattern) < 2 * LARGE_DRIFT:
+        return views[label]
+    say(f"a capture of the earlier run has changed by {change:.0%}, so the camera is registered again")
+    return None

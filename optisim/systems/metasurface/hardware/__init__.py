@@ -1,0 +1,1 @@
+"""Modulators on a bench: registering their camera, their surrogates, and simulated rigs."""
