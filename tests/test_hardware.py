@@ -8,9 +8,8 @@ import optisim
 from optisim import LightFieldConfig, OptisimError
 from optisim.hardware.camera import Camera
 from optisim.hardware.protocol import Shapes
-from optisim.learning.functional import capture_budget
 from optisim.physics.lightfield import Bench
-from optisim.systems.lightfield.rig import LightFieldRig
+from optisim.systems.lightfield.rig import FINE, LightFieldRig
 from optisim.systems.lightfield.surrogates.alignment import bad_pixels
 from optisim.systems.lightfield.surrogates.fnn import FnnSurrogate
 
@@ -101,14 +100,15 @@ def test_the_quad_tree_finds_the_cells_that_rays_cross_and_the_papers_cnn_runs()
     camera, fnn = Camera(rig), FnnSurrogate(16, 1, 2, depth=5, width=64)
     capture = camera.capture("a", np.full((2, 16, 16), 0.2), np.full((2, 16, 16), 0.5))
     z, tables = fnn.start(jax.random.key(0), camera, [capture])
-    finest, crossing = tables["levels"][0], np.asarray(rig.faults["crossing"])
+    finest, fine_point = tables["levels"][0], np.divmod(np.asarray(rig.faults["crossing"]), FINE * 18)
+    crossing = (np.stack(fine_point, axis=1) + 0.5) / FINE - 1.5
     inside = (np.asarray(finest["kept"]) > 0) & (np.abs(crossing - 7.5) < 7.5).all(axis=1)
     assert np.abs(np.stack(np.divmod(finest["cell"], 16), axis=1) - crossing).max(axis=1)[inside].mean() < 0.5
     assert z[0]["Conv_3"]["kernel"].shape == (3, 3, 64, 64)
     assert jax.jit(fnn)(z, tables, *capture[:2]).mean() == pytest.approx(capture.frames.mean(), rel=0.6)
 
 
-@pytest.mark.parametrize("method", ["ideal", "calibrated", "finite-difference", "genetic", "physics-aware"])
+@pytest.mark.parametrize("method", ["ideal", "calibrated", "finite-difference", "genetic", "physics-aware", "spsa"])
 def test_baselines_stay_within_the_budget_and_are_measured_on_the_rig(few_digits, tmp_path, method):
     config = LightFieldConfig.preset(
         data=few_digits,
@@ -116,11 +116,10 @@ def test_baselines_stay_within_the_budget_and_are_measured_on_the_rig(few_digits
         method=method,
         image_side=8,
         epochs=3,
-        **({} if method == "ideal" else {"settings_per_epoch": 4}),
+        **({} if method == "ideal" else {"captures": 600, "control_steps": 10}),
     )
     run = optisim.train(config, tmp_path / "run", pictures=method == "ideal")
-    budget = capture_budget(config, 1)
-    assert (0 if method == "ideal" else 0.6 * budget) < run.metrics["captures"] <= budget
+    assert (0 if method == "ideal" else 500) < run.metrics["captures"] <= 600
     assert optisim.load_run(run.path).evaluate()["test_accuracy"] == run.metrics["test_accuracy"]
 
 

@@ -94,7 +94,7 @@ def test_the_rgbd_layout_is_read_and_missing_depth_counts_for_nothing(tmp_path):
         (["--severity", 2], "no effect"),
         (["--task", "depth"], "no depth maps"),
         (["--hardware", "no_such_module:rig"], "No module named"),
-        (["--hardware", "simulated", "--method", "calibrated", "--epochs", 1, "--settings-per-epoch", 2], "captures"),
+        (["--hardware", "simulated", "--captures", 20], "captures"),
     ],
 )
 def test_bad_settings_are_refused(refused, tmp_path, flags, message):

@@ -100,10 +100,13 @@ OTHER = {
     "coherence_length_um": 20.0,
     "schedule": "constant",
     "task": "recognise",
+    "captures": 200,
 }
 
 # These change only the last figures of a run, so they have a quicker test of their own.
 COSTS = {*PoweredBanks.names(), "locking_mw", "thermal_noise_e"} - {*WeightBanks.names()}
+# These need an earlier run or a bench that can be registered, which test_real_bench.py has.
+OWN_TESTS = {"surrogate_from", "camera_pixel_um"}
 LAB_FILES = {
     "spectrum": "um,power 9.9,1 10.1,2",
     "material": "um,n,k 1,2,0.1 20,3,0.1",
@@ -230,7 +233,7 @@ def verdicts(config, fields):
 @pytest.mark.slow
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_no_setting_is_ignored_and_each_has_an_effect_somewhere(system, tiny):
-    fields = [field for field in dataclasses.fields(SYSTEMS[system]) if field.name not in COSTS]
+    fields = [field for field in dataclasses.fields(SYSTEMS[system]) if field.name not in COSTS | OWN_TESTS]
     has_rig = any(field.name == "hardware" for field in fields)
     found = [verdicts(tiny(system, **changes), fields) for changes in [SIMULATED.get(system, {}), *[RIG] * has_rig]]
     waiting = [field for field in fields if all(one[field.name] == "refused" for one in found)]

@@ -44,6 +44,11 @@ class Camera:
         camera.record = self.record
         return camera
 
+    @property
+    def dark(self) -> Any:
+        """What the view takes off each reading."""
+        return self.view.dark if self.view else 0.0
+
     def frames_taken(self, *only: str) -> int:
         """The number of frames before the final test, or of those whose names start with one of `only`."""
         sizes = self.record.sizes.items()
@@ -95,7 +100,7 @@ class Camera:
         if (capture := self.recall("exposure", len(shown))) is None:
             capture = self.capture("exposure", shown, controls, lambda frames: None)
             try:
-                check_exposure(capture.frames)
+                check_exposure(capture.frames + self.dark)
                 if fault := Health().fault(capture, None, self._readings):
                     raise OptisimError(fault)
             except OptisimError:

@@ -20,7 +20,7 @@ def _distance(a: np.ndarray, b: np.ndarray) -> float:
 def check_exposure(frames: np.ndarray) -> None:
     """Stop if the camera cannot tell the dark frames at the start from the typical ones after them."""
     dark, lit = frames[:DARK_FRAMES], frames[DARK_FRAMES:]
-    if lit.max() >= 0.99 and np.mean(lit == lit.max()) > 0.5:
+    if lit.max() >= 0.99 and np.mean(lit > lit.max() - 1e-6) > 0.5:
         raise OptisimError("the camera is saturated: over half of its pixels are at full scale. Lower the exposure")
     if _distance(lit, dark[0]) <= 1.2 * _distance(dark[1], dark[0]) + 1e-4:
         raise OptisimError("the camera is dark: lit inputs look like unlit ones. Check the light and the exposure")

@@ -19,6 +19,7 @@ class View:
       frame_shape: of the driver's frames. A last axis of colours is not counted in `pixel`.
       output_shape: of the readings.
       found: what else registration measured, for the surrogate. "camera" holds figures for `metrics.json`.
+      dark: what is then taken off each reading.
     """
 
     frame_shape: tuple[int, ...]
@@ -28,6 +29,7 @@ class View:
     weight: np.ndarray
     colours: int
     found: Mapping[str, Any]
+    dark: Any = 0.0
 
     @classmethod
     def of(
@@ -46,7 +48,7 @@ class View:
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:
         readings = [self._weights @ frame.reshape(-1, self.colours) for frame in frames]
-        return np.reshape(readings, (len(frames), *self.output_shape))
+        return np.reshape(readings, (len(frames), *self.output_shape)) - self.dark
 
 
 def mean_over(points: Float[np.ndarray, "readings points 2"], shape: tuple[int, ...]) -> sparse.csr_array:

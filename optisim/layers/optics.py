@@ -227,6 +227,10 @@ class Optics(PlainMethods):
         """A `SimulatedRig`. None stands for the device's own physics with hidden faults."""
         return None
 
+    def constrain_on_hardware(self, params: PyTree) -> PyTree:
+        """Further bounds on the parameters, while hardware stands in for these optics."""
+        return params
+
     def register(self, camera: Any, pixel_um: float, *, as_designed: bool) -> Any:
         """Probe a `Camera` that gives whole frames, and return the `View` of them that makes these optics' readings.
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from optisim.console import say
 from optisim.errors import OptisimError
@@ -17,6 +18,7 @@ from optisim.learning.calibration import (
     read_views,
     write_views,
 )
+from optisim.learning.capture_plan import plan_captures
 from optisim.learning.drivers import surrogate_for
 from optisim.learning.network import Network
 from optisim.learning.surrogate_fit import LARGE_DRIFT
@@ -43,10 +45,15 @@ def earlier_run(network: Network, run: Path | None = None) -> Earlier:
     return saved, views
 
 
-def check_earlier_run(network: Network) -> None:
-    """Refuse a `surrogate_from` that is not of these devices."""
-    (saved, views), source = earlier_run(network), network.config.option("surrogate_from")
-    for label, driver in network.drivers.items() if source else ():
+def check_capturing(network: Network) -> None:
+    """Refuse a budget of captures that is too small, and a `surrogate_from` that is not of these devices."""
+    config: Any = network.config
+    (saved, views), source = earlier_run(network), config.option("surrogate_from")
+    for label, driver in network.drivers.items():
+        surrogate = surrogate_for(network, label, network.initial_params())
+        plan_captures(config, surrogate, network.order.count(label))
+        if not source:
+            continue
         if label not in saved:
             raise OptisimError(f"{source} has surrogates of {', '.join(saved)}, and none of {label}")
         inputs, controls, frames = saved[label].reference
@@ -57,8 +64,7 @@ def check_earlier_run(network: Network) -> None:
                 f"the surrogate in {source} is of other hardware, or another camera_pixel_um: its inputs, controls and "
                 f"frames have the shapes {then}, and these {now}"
             )
-        kind = type(surrogate_for(network, label, network.initial_params())).__name__
-        if kind != saved[label].kind:
+        if (kind := type(surrogate).__name__) != saved[label].kind:
             raise OptisimError(f"{source} holds a {saved[label].kind}, and these settings use a {kind}")
 
 

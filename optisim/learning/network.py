@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial, reduce
 from typing import Any
@@ -173,9 +173,9 @@ class Network:
         trained, others = self.split(params)
         return part(trained) | {name: part(tree) for name, tree in others.items() if part(tree)}
 
-    def each_optics(self, method: str, params: PyTree, *arguments: Any) -> PyTree:
-        """The parameters, with each optics' trained ones passed through one of its methods."""
-        for label in self.optics:
+    def each_optics(self, method: str, params: PyTree, *arguments: Any, only: Iterable[str] = ()) -> PyTree:
+        """The parameters, with the trained ones of each optics, or `only` some, passed through one of its methods."""
+        for label in only or self.optics:
             if own := self.split(self.own(label, params))[0]:
                 params = _updated(params, self.paths[label], self.ask(label, method, own, *arguments))
         return params

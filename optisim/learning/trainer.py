@@ -145,8 +145,13 @@ class Trainer:
           set_apart: frames of the budget to leave for later stages.
           warm_up_share: the share of the probes that come before the controls train, in place of the surrogate's own.
         """
-        steps = self.optimiser(self.network.config.learning_rate), self.constrain
-        setting = self.network, params, self.data, self.cameras, self.checkpoints
+        network, config = self.network, self.network.config
+
+        def constrain(params: PyTree) -> PyTree:
+            return network.each_optics("constrain_on_hardware", self.constrain(params), only=self.cameras)
+
+        steps = self.optimiser(config.learning_rate * config.option("control_rate", 1)), constrain
+        setting = network, params, self.data, self.cameras, self.checkpoints
         return learn_functionally(*setting, *steps, self.earlier[0], set_apart, warm_up_share)
 
     def hardware_metrics(self, params: PyTree, surrogates: Mapping[str, StandIn] | None) -> Metrics:

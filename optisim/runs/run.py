@@ -30,7 +30,7 @@ from optisim.runs.folder import CORE, RunFolder
 from optisim.tasks import Task
 
 MAX_LEVELS = 2**24
-EXPORTED_VIEW = ("frame_shape", "reading", "pixel", "weight")
+EXPORTED_VIEW = ("frame_shape", "reading", "pixel", "weight", "dark")
 Images = Iterable[str | Path] | np.ndarray
 
 

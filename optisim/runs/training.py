@@ -18,7 +18,7 @@ from optisim.errors import OptisimError
 from optisim.hardware.camera import TEST
 from optisim.layers.on_banks import OnBanks
 from optisim.learning.calibration import read_views
-from optisim.learning.cameras import check_earlier_run, views_of
+from optisim.learning.cameras import check_capturing, views_of
 from optisim.learning.checkpoint import Checkpoints
 from optisim.learning.config import Config, ModelConfig
 from optisim.learning.drivers import Drivers, needs_import
@@ -238,7 +238,7 @@ def start(
         if resumed:
             folder.upgrade_hardware_training()
         else:
-            check_earlier_run(network)
+            check_capturing(network)
         about = {}
         if given.model is not None and resumed:
             network = building.as_stored(network, folder.manifest()["format_version"])

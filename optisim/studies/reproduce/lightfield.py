@@ -36,7 +36,7 @@ DEAD_FRACTIONS = (0.2, 0.4, 0.6)
 CAMERA_PIXEL_UM = 1500.0
 # The paper's CNN takes 11 ms an image on one core, so it gets small batches.
 PAPERS_FNN: dict[str, Any] = {"surrogate": "fnn", "cnn_depth": 5, "cnn_width": 64, "frames_per_setting": 4}
-PAPERS_FNN |= {"batch_size": 24, "control_steps": 96, "learning_rate": 0.02, "sharpen": 1.0}
+PAPERS_FNN |= {"batch_size": 24, "control_steps": 96, "control_rate": 0.33, "sharpen": 1.0}
 BUDGETS = (256, 1024, 16384)
 METHODS = {"functional": "", "calibrated": "", "physics-aware": "", "spsa": ""}
 METHODS |= {"finite-difference": "8.59%", "genetic": "14.06%"}

@@ -85,6 +85,7 @@ class LightFieldSettings(Detector, HardwareConfig):
         "physics", "model of the hardware: fitted physics, or the paper's functional neural network"
     )
     sharpen: float = setting(1.0, "multiplies logit_scale on hardware, which has less contrast", above=0)
+    control_rate: float = setting(1.0, "multiplies learning_rate while training through a surrogate", above=0)
     cnn_depth: int = setting(2, "fnn: layers of its CNN; the paper has 5", at_least=0, at_most=32)
     cnn_width: int = setting(8, "fnn: channels of its CNN; the paper has 64", at_least=1, at_most=1024)
     fine_tune_frames: int = setting(
@@ -122,10 +123,11 @@ class LightFieldSettings(Detector, HardwareConfig):
         yield "wavelength_um", self.photons or not on_hardware, "the simulator counts photons"
         yield "cnn_depth cnn_width", self.surrogate == "fnn", "surrogate is fnn"
         yield "fine_tune_frames", on_hardware and self.layers > 1, "several layers train on hardware"
-        yield "method surrogate sharpen", on_hardware, "there is hardware"
+        yield "method surrogate sharpen control_rate", on_hardware, "there is hardware"
         yield "leakage shared_polarizers freeze_controls lut", not on_hardware, "the simulator is used alone"
         yield "leakage", not self.lut, "the panels have no lut"
-        yield "surrogate surrogate_from dither surrogate_steps", has_surrogate, "method is functional or calibrated"
+        fitting = "surrogate surrogate_from dither surrogate_steps control_rate"
+        yield fitting, has_surrogate, "method is functional or calibrated"
         yield "keep_light", self.method not in SEARCHES, "the method trains through a model"
         learning = "captures settings_per_epoch frames_per_setting control_steps"
         yield learning, self.method != "ideal", "the method takes captures to learn from"

@@ -31,7 +31,9 @@ class LightFieldSurrogate(Surrogate):
     Colours have their own `z`, and share the tables.
     """
 
-    learning_rate = 0.06
+    learning_rate = 0.09
+    caution = 0.6
+    warm_up_share = 0.25
     frames_per_setting = 4
     any_brightness = True
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from optisim.systems.metasurface.hardware.steering import Steering
 from optisim.systems.metasurface.layout import Layout
 
 FIRST_SPOTS, FIELD_SPOTS_A_SIDE = 8, 4
+UNLIT_FRAMES = 4  # of which the first may still hold a slow display's last image
 LEVELS = (1.0, 0.4, 0.15)
 # Regions move away from places that are this many times as bright as is usual behind random phases.
 GLARE = 4.0
@@ -60,7 +62,10 @@ def register(layout: Layout, shapes: Shapes, camera: Camera, pixel_um: float, *,
         found["surfaces"].append({"place_um": places_um, "side_um": sides_um, "display": spots.display(plane)})
         found["camera"] = found["camera"] or plane.figures(shape, pixel_um)
     joined = sparse.block_diag(weights) if stacked else sparse.vstack(weights)
-    return View.of(joined, frame_shape, shapes.output_shape, found)
+    view = View.of(joined, frame_shape, shapes.output_shape, found)
+    # Scores are ratios of readings, which a black level flattens and a hot pixel upsets.
+    unlit, rough = np.zeros((UNLIT_FRAMES, *shapes.input_shape)), np.random.default_rng(0).random(shapes.control_shape)
+    return replace(view, dark=view(camera.unchecked(f"{REGISTRATION}-dark", unlit, rough))[1:].mean(axis=0))
 
 
 class _Spots:

@@ -70,11 +70,11 @@ class BenchSurrogate(Surrogate):
         return np.mod(masks + rng.choice([0, 0.5 * size]) * rng.normal(size=masks.shape), 1)
 
     def dithered(self, rng: np.random.Generator, controls: np.ndarray, size: float) -> np.ndarray:
-        """Smooth and rough changes. A common phase moves where the mask wraps, which shows the response curve."""
+        """Smooth and rough changes. Some add a common phase, which wraps the mask and so shows the response curve."""
         masks, shape = controls.reshape(-1, controls.shape[-1]), self.config.surface_shape
         smooth = [zoom(rng.normal(size=(6, 6)), np.divide(shape, 6), order=1)[*self.steering.site.T] for _ in masks]
-        common = rng.random((len(masks), 1)) * (rng.random() < 0.5)
-        return np.mod(masks + common + size * (smooth + 0.3 * rng.normal(size=masks.shape)), 1).reshape(controls.shape)
+        masks = np.clip(masks + size * (smooth + 0.3 * rng.normal(size=masks.shape)), 0, 1)
+        return (np.mod(masks + rng.random((len(masks), 1)), 1) if rng.random() < 0.25 else masks).reshape(controls.shape)
 
     def probes(self, rng: np.random.Generator, inputs: np.ndarray) -> np.ndarray:
         """Half are typical. Half are grey blocks anywhere on the display, which other data may light."""
@@ -99,10 +99,12 @@ class BenchSurrogate(Surrogate):
             "black": np.zeros(count, "f4"),
         }
 
-    def _dark(self, camera: Camera) -> np.ndarray:
+    def _dark(self, camera: Camera) -> dict[str, np.ndarray]:
+        """For each region, what an unlit display gives, and what the camera's view has already taken off."""
         exposure = camera.recall("exposure", DARK_FRAMES)
         dark = exposure.frames[:DARK_FRAMES].mean(axis=0) if exposure else np.zeros(self.shapes.output_shape, "f4")
-        return dark.reshape(self.config.surfaces, -1)
+        both = {"dark": dark, "taken_off": np.broadcast_to(np.float32(camera.dark), dark.shape)}
+        return {name: levels.reshape(self.config.surfaces, -1) for name, levels in both.items()}
 
     def start(self, key: PRNGKeyArray, camera: Camera, captures: list[Capture]) -> tuple[PyTree, PyTree]:
         modulator = {
@@ -126,9 +128,9 @@ class BenchSurrogate(Surrogate):
             z["modulators"].append(blank | {name: np.asarray(value, "f4") for name, value in curve.items()})
 
         frames, dark = np.concatenate([capture.frames for capture in captures]), self._dark(camera)
-        level = np.abs(frames - dark.reshape(frames.shape[1:])).mean()
-        tables = {"surfaces": self._geometry(camera), "dark": dark, "level": level, "exposure": np.float32(1)}
-        tables |= {"peak": frames.max(), "ceiling": ceiling_of(frames)}
+        level = np.abs(frames - dark["dark"].reshape(frames.shape[1:])).mean()
+        tables = {"surfaces": self._geometry(camera), **dark, "level": level, "exposure": np.float32(1)}
+        tables |= {"peak": frames.max(), "ceiling": ceiling_of(np.round(frames + camera.dark, 5))}
         planned, light = self.plan(tables), jax.jit(self._light)
         nominal = [light(z, planned["surfaces"][0], one.inputs, one.controls[0]).mean() for one in captures[:8]]
         return [z] * self.config.surfaces, tables | {"exposure": np.float32(level / np.mean(nominal))}
@@ -139,7 +141,7 @@ class BenchSurrogate(Surrogate):
         if all(np.array_equal(new["place_um"], old["place_um"]) for new, old in pairs):
             return z, tables
         surfaces = [new | {"display": old["display"]} for new, old in pairs]
-        return [own | self._blank_regions() for own in z], tables | {"surfaces": surfaces, "dark": self._dark(camera)}
+        return [own | self._blank_regions() for own in z], tables | {"surfaces": surfaces, **self._dark(camera)}
 
     def plan(self, tables: PyTree) -> PyTree:
         return tables | {"surfaces": list(map(self._plan_surface, tables["surfaces"]))}
@@ -254,11 +256,11 @@ class BenchSurrogate(Surrogate):
 
     def sampled(self, key: PRNGKeyArray | None, z: PyTree, tables: PyTree, inputs: Array, controls: Array) -> Array:
         frames = []
-        for own, planned, drive, dark in zip(z, tables["surfaces"], controls, tables["dark"], strict=True):
+        surfaces = z, tables["surfaces"], controls, tables["dark"], tables["taken_off"]
+        for own, planned, drive, dark, taken_off in zip(*surfaces, strict=True):
             signal = tables["exposure"] * self._light(own, planned, inputs, drive, key) / tables["peak"]
-            frames.append(
-                sensor_frames(own, tables, signal, (dark + 0.03 * own["black"] * tables["level"]) / tables["peak"])
-            )
+            black = dark + taken_off + 0.03 * own["black"] * tables["level"]
+            frames.append(sensor_frames(own, tables, signal, black / tables["peak"]) - taken_off)
         return jnp.concatenate(frames, axis=1).reshape(len(inputs), *self.shapes.output_shape)
 
     def __call__(self, z: PyTree, tables: PyTree, inputs: Array, controls: Array) -> Array:
