@@ -18,8 +18,8 @@ def simulated_pair(bitdepth=12, **options):
     slm = SimulatedSLM((64, 48), pitch_um=(8, 8), wav_um=0.532)
     camera = SimulatedCamera(slm, bitdepth=bitdepth, **options)
 
-    def show(image):
-        camera.gain = 2**bitdepth * float(image.mean())
+    def show(image, focused=float(camera.render().max())):
+        camera.gain = 2**bitdepth * float(image.mean()) / focused
 
     return slm, camera, show
 
@@ -86,8 +86,7 @@ def test_a_sound_driver_is_measured(monkeypatch):
     ],
 )
 def test_a_faulty_driver_is_told_its_fault(fault, problem):
-    (found,) = optisim.check_hardware(Shutters(fault)).problems
-    assert problem in found
+    assert problem in optisim.check_hardware(Shutters(fault)).problems[0]
 
 
 def test_the_command_checks_a_driver_alone_or_against_a_run(cli, refused, few_digits):

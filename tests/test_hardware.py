@@ -104,7 +104,7 @@ def test_the_quad_tree_finds_the_cells_that_rays_cross_and_the_papers_cnn_runs()
     crossing = (np.stack(fine_point, axis=1) + 0.5) / FINE - 1.5
     inside = (np.asarray(finest["kept"]) > 0) & (np.abs(crossing - 7.5) < 7.5).all(axis=1)
     assert np.abs(np.stack(np.divmod(finest["cell"], 16), axis=1) - crossing).max(axis=1)[inside].mean() < 0.5
-    assert z[0]["Conv_3"]["kernel"].shape == (3, 3, 64, 64)
+    assert z[0]["ResidualCnn_0"]["Conv_3"]["kernel"].shape == (3, 3, 64, 64)
     assert jax.jit(fnn)(z, tables, *capture[:2]).mean() == pytest.approx(capture.frames.mean(), rel=0.6)
 
 

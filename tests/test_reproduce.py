@@ -32,7 +32,7 @@ BY_SYSTEM = {
 SHARED = {"lightfield": ("rig_seed", "severity", "target_weight")}
 # Each further value in a study's lists would compile another program for the same lines of the study.
 SHORTER = {
-    "lightfield": {"DEAD_FRACTIONS": (0.2,)},
+    "lightfield": {"DEAD_FRACTIONS": (0.2,), "BUDGETS": (300,), "PAPERS_FNN": {"surrogate": "fnn"}},
     "chip": {
         "NETWORKS": {"lstm": networks.LSTM(2)},
         "PARTS": ("lstm",),

@@ -79,7 +79,7 @@ def check_driver(
     hardware: Hardware, inputs: np.ndarray, controls: np.ndarray, run_frames: int, run_calls: int
 ) -> Checkup:
     """Check a driver with a few typical inputs and controls, and time a run of so many frames and calls."""
-    camera, timings = Camera(hardware), []
+    camera, timings = Camera(hardware), list[tuple[int, float]]()
 
     def show(inputs: np.ndarray, controls: np.ndarray) -> np.ndarray:
         began, frames = time.perf_counter(), camera.unchecked(f"check{len(timings)}", inputs, controls)

@@ -141,7 +141,7 @@ def learn_functionally(
     with progress_bar("functional", total, len(history) * config.control_steps) as advance:
         for epoch in range(len(history), config.epochs):
             shown = shown_to_optics(so_far.params, network.tables, so_far.constants.stand_ins, typical(epoch + 1))
-            calls = [Call(label, *arrays, None, None) for label, arrays in zip(network.order, shown, strict=True)]
+            calls = [Call(label, x, drive, None, None) for label, (x, drive) in zip(network.order, shown, strict=True)]
             measured: dict[str, float] = {}
             for label, fit in fits.items():
                 fit_states[label], figures = fit.after_epoch(fit_states[label], epoch, own(calls, label))

@@ -25,7 +25,7 @@ from optisim.learning.loop import Optimisation, State, Step
 LARGE_ERROR, WRONG_ERROR = 0.2, 0.35
 # Physics alone has this share of the epochs to get below them.
 PATIENCE = 0.3
-RESIDUAL_RATE = 0.003
+RESIDUAL_RATE = 0.25  # over the square root of the numbers that it sees
 # The change in the reference frames that counts as drift, and the weight that captures from before it keep.
 LARGE_DRIFT, STALE_WEIGHT = 0.1, 0.01
 # A reused surrogate is fitted at these shares of the usual rate: if the bench is as it was, and if it has changed.
@@ -88,7 +88,8 @@ class SurrogateFit:
         self.level = np.float32(level)
         steps = int(1.05 * np.count_nonzero(plan.settings) * config.surrogate_steps)
         self.steps = Optimisation(self._loss, optax.flatten(optax.adam(surrogate.learning_rate, b2=0.99)), steps)
-        self.residual_steps = Optimisation(self._residual_loss, optax.flatten(optax.adam(RESIDUAL_RATE)), steps)
+        rate = RESIDUAL_RATE / max(64, self.replay[0].inputs[0].size + self.replay[0].frames[0].size) ** 0.5
+        self.residual_steps = Optimisation(self._residual_loss, optax.flatten(optax.adam(rate)), steps)
 
     # Captures.
 
@@ -138,7 +139,8 @@ class SurrogateFit:
         blank = jax.eval_shape(Residual().init, self.key, inputs, frames)["params"]
         residual = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), blank)
         states = jax.jit(self.steps.start)(self.first_z), jax.jit(self.residual_steps.start)(residual)
-        return FitState(*states, np.False_, *np.zeros(3, np.float32), np.int32(0), self.reference.frames)
+        zero = np.float32(0)
+        return FitState(*states, np.False_, zero, zero, zero, np.int32(0), self.reference.frames)
 
     def warmed_up(self, state: FitState) -> FitState:
         """The state after the rounds that only probe."""
@@ -221,7 +223,9 @@ class SurrogateFit:
         return state._replace(overlap=overlap, power=power)
 
     def _judged(self, state: FitState, error: float, epoch: int) -> FitState:
-        error, epochs = (error + float(state.error)) / 2 if state.error else error, self.config.epochs
+        epochs = self.config.epochs
+        newest = float(np.clip(8 / epochs, 0.2, 0.5)) if state.error else 1  # many epochs have few captures each
+        error = newest * error + (1 - newest) * float(state.error)
         if epoch >= PATIENCE * epochs and error > LARGE_ERROR and not state.has_residual:
             say(f"physics alone misses new captures by {error:.0%}, so a learned residual is added")
             first = jax.jit(Residual().init)(self.key, self.replay[0].inputs, self.replay[0].frames)["params"]

@@ -5,6 +5,7 @@ parameters, and its model of the hardware if it has one. They are deterministic,
 captures. The constants are the best that were tried, on validation images.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -106,8 +107,10 @@ def _searched(search: Search, trainer: Trainer, params: PyTree, frames: int) -> 
         batches = drawn_batches(problem.size, config.batch_size, optimisation.total_steps, config.seed)
         return optimisation.run(optimisation.start(params), problem.tables, examples, batches, problem.key)[0].params
 
-    size = min(config.frames_per_setting or TRIAL_IMAGES, data.train.size)
-    params, trials = with_readout("first-readout", params), (frames - 2 * share) // size
+    searching = frames - 2 * share
+    even = max(1, searching // (POPULATION * math.ceil(searching / (POPULATION * TRIAL_IMAGES))))  # for whole rounds
+    size = min(config.frames_per_setting or even, data.train.size)
+    params, trials = with_readout("first-readout", params), searching // size
     batches, hardware = drawn_batches(data.train.size, size, trials + 1, config.seed), trainer.hardware("trial")
 
     def judge(controls: np.ndarray, round_: int) -> float:

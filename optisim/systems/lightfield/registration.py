@@ -45,7 +45,8 @@ def register(
     screen_pixels = binned.bin * np.sqrt(max(1, np.sum(flood > 0.4 * np.quantile(flood, 0.99))))
     seen = _shadows(binned, lit[: len(lamps)] - lit[-2], shadowed - lit[-2], screen_pixels)
     plane = Binned((side, side))
-    expected = _shadows(plane, *(plane(np.asarray(ideal(inputs[: len(lamps)], one))) for one in (clear, closed)), side)
+    ideal_lit, ideal_shadowed = (plane(np.asarray(ideal(inputs[: len(lamps)], one))) for one in (clear, closed))
+    expected = _shadows(plane, ideal_lit, ideal_shadowed, side)
     known = np.isfinite(expected).all(axis=1)
     if known.sum() < 4:
         raise OptisimError("the camera could not be registered: the cells in the middle of this array cast no shadow")

@@ -37,8 +37,8 @@ class LightFieldRig(SimulatedRig):
             return np.asarray(severity * size * rng.normal(size=shape))
 
         row, column = np.divmod(np.arange(side**2), side)
-        source = np.float32(np.c_[column - (side - 1) / 2, row - (side - 1) / 2, 0 * row] * bench.pitch_um)
-        direction = source + np.float32([0, 0, bench.depth_um]) - source[:, None]
+        source = (np.c_[column - (side - 1) / 2, row - (side - 1) / 2, 0 * row] * bench.pitch_um).astype("f4")
+        direction = source + np.array([0, 0, bench.depth_um], "f4") - source[:, None]
         sines = direction[..., :2] / np.sqrt(np.einsum("sdk,sdk->sd", direction, direction))[..., None]
         sin_squared = sines[..., 0] ** 2 + sines[..., 1] ** 2
         lambertian = self._falloff()[np.abs(row[:, None] - row), np.abs(column[:, None] - column)]
@@ -98,8 +98,8 @@ class LightFieldRig(SimulatedRig):
     ) -> np.ndarray:
         """The fine point, in row-major order, at which each central ray meets a misplaced panel."""
         (turn, shift), points = self._pose(rng), FINE * (self.bench.side + 2)
-        axes = np.float32(turn.as_matrix())
-        start, heading = np.float32(source - shift - [0, 0, depth * self.bench.depth_um]) @ axes, direction @ axes
+        axes = turn.as_matrix().astype("f4")
+        start, heading = (source - shift - [0, 0, depth * self.bench.depth_um]).astype("f4") @ axes, direction @ axes
         along = start[:, None, 2] / heading[..., 2]
         x, y = (start[:, None, k] - along * heading[..., k] for k in (0, 1))
         row, column = (

@@ -5,7 +5,7 @@ cover glass, the camera's ghost and the lamp's flicker have no exact term in the
 """
 
 import itertools
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -47,7 +47,7 @@ def _turned(phase: np.ndarray) -> np.ndarray:
 
 
 def _chirp(to_um: np.ndarray, from_um: np.ndarray, area_um2: float) -> np.ndarray:
-    return _turned(np.float32(np.pi * (np.subtract.outer(to_um, from_um) ** 2 / area_um2 % 2)))
+    return _turned(np.pi * (np.subtract.outer(to_um, from_um) ** 2 / area_um2 % 2).astype("f4"))
 
 
 class FresnelRig:
@@ -174,7 +174,7 @@ class FresnelRig:
             spread, image_um = self._spread(masks, np.zeros((1, 2))), self.magnification * width_um
         else:
             gauss_points = width_um / 12**0.5 * np.array([[-1, -1], [-1, 1], [1, -1], [1, 1]])
-            spread, image_um = sum(self._spread(masks, self.source_um + by) for by in gauss_points), 0
+            spread, image_um = reduce(np.add, (self._spread(masks, self.source_um + by) for by in gauss_points)), 0
         for axis, side_um in itertools.product((1, 2), (self.detector_um, image_um)):
             spread = convolve1d(spread, _box(side_um / self.step_um), axis)
         index = (self.place_um.reshape(-1, 2) - [axis[0] for axis in self.plane_um]) / self.step_um

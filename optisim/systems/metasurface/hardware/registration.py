@@ -41,7 +41,7 @@ def register(layout: Layout, shapes: Shapes, camera: Camera, pixel_um: float, *,
             "a grey camera"
         )
     shape, stacked = frame_shape[-2:], math.prod(frame_shape[:-2]) > 1
-    binned, weights, found = Binned(shape), [], {"surfaces": [], "camera": {}}
+    binned, weights, found = Binned(shape), [], dict[str, Any](surfaces=[], camera={})
     for surface in range(surfaces):
 
         def show(name: str, inputs: np.ndarray, own: np.ndarray, surface: int = surface) -> np.ndarray:

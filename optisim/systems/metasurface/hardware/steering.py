@@ -59,7 +59,7 @@ class Steering:
         config = self.layout.config
 
         def patches() -> tuple[np.ndarray, int]:
-            side = across or rng.integers(2, 7)
+            side = across or int(rng.integers(2, 7))
             row, column = (self.site * side / config.surface_shape + rng.random(2)).astype(int).T
             return row * (side + 1) + column, (side + 1) ** 2
 

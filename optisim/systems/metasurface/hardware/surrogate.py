@@ -74,7 +74,8 @@ class BenchSurrogate(Surrogate):
         masks, shape = controls.reshape(-1, controls.shape[-1]), self.config.surface_shape
         smooth = [zoom(rng.normal(size=(6, 6)), np.divide(shape, 6), order=1)[*self.steering.site.T] for _ in masks]
         masks = np.clip(masks + size * (smooth + 0.3 * rng.normal(size=masks.shape)), 0, 1)
-        return (np.mod(masks + rng.random((len(masks), 1)), 1) if rng.random() < 0.25 else masks).reshape(controls.shape)
+        masks = np.mod(masks + rng.random((len(masks), 1)), 1) if rng.random() < 0.25 else masks
+        return masks.reshape(controls.shape)
 
     def probes(self, rng: np.random.Generator, inputs: np.ndarray) -> np.ndarray:
         """Half are typical. Half are grey blocks anywhere on the display, which other data may light."""
