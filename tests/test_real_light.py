@@ -279,7 +279,7 @@ def test_the_check_of_reproduce_agrees(changes, rng):
         ("--detector-size-um 1e6", "make it smaller"),
         ("--spectrum-um 9 10 --spectrum-weights 1", "one value for each"),
         ("--colour", "no colour images"),
-        ("--preset slm --hardware simulated --phase-noise-rad 0.3", "no effect on hardware"),
+        ("--preset slm --hardware simulated --phase-noise-rad 0.3", "has no effect"),
         ("--wavelength-um 0.532 --bandwidth 0.1 --dispersion-per-um -0.1", "set index"),
     ],
 )

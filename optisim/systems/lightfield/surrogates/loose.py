@@ -17,6 +17,8 @@ class LooseSurrogate(LightFieldSurrogate):
     the nearest cells of a stack of thin slabs, and the slabs' sum along each ray is one matrix product.
     """
 
+    learning_rate = 0.05
+    frames_per_setting = 8
     SLABS = 12
     MARGIN = 2
 
