@@ -29,6 +29,8 @@ TWO_MODULATORS: dict[str, Any] = {
     "learning_rate": 0.2,
     "epochs": 15,
 }
+# Both have a rig's whole aberration over half a millimetre, so this one is milder.
+TWO_ON_RIG: dict[str, Any] = RIG | {"severity": 1.5, "surrogate_steps": 50, "control_steps": 120}
 
 
 def reproduce(study: Study) -> None:
@@ -37,8 +39,8 @@ def reproduce(study: Study) -> None:
     def trained(name: str, preset: str, data: str = "mnist", **changes: Any) -> Run:
         return study.train(name, MetasurfaceConfig.preset(preset, **changes), data)
 
-    def compare(name: str, preset: str, target: str = "", **design: Any) -> None:
-        ideal, run = trained(name, preset, **design), trained(f"{name}-on-rig", preset, **design, **RIG)
+    def compare(name: str, preset: str, rig: dict[str, Any], target: str = "", **design: Any) -> None:
+        ideal, run = trained(name, preset, **design), trained(f"{name}-on-rig", preset, **design, **rig)
         study.report(f"{name} in the simulator", "mnist", percent(ideal.metrics["test_accuracy"]))
         deployed = _deployed(ideal, run)
         study.report(
@@ -47,7 +49,7 @@ def reproduce(study: Study) -> None:
         study.report(f"{name} by functional learning", "mnist", on_rig(run), target=target)
 
     if study.wants("slm", "mnist"):
-        compare("slm", "slm", "within 3 points of the simulator, from ≤ 2,048 captures")
+        compare("slm", "slm", RIG, "within 3 points of the simulator, from ≤ 2,048 captures")
     if study.wants("reuse", "mnist") and study.wants("reuse", "fashion-mnist"):
         first = trained("slm-on-rig", "slm", **RIG)
         study.report("a full run", "fashion-mnist", on_rig(trained("slm-on-rig", "slm", "fashion-mnist", **RIG)))
@@ -58,7 +60,7 @@ def reproduce(study: Study) -> None:
         run = trained("slm-head-on-rig", "slm-head", **RIG)
         study.report("slm-head by functional learning", "mnist", on_rig(run))
     if study.wants("two-modulators", "mnist"):
-        compare("two-modulators", "slm", **TWO_MODULATORS)
+        compare("two-modulators", "slm", TWO_ON_RIG, **TWO_MODULATORS)
 
 
 def _deployed(ideal: Run, on_rig: Run) -> float:

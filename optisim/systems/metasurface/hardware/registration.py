@@ -130,8 +130,14 @@ class _Spots:
         for frames in (one - other, other - one):
             seen_um = plane.to_plane(np.array([self.binned.spot(frame, self.radius) for frame in frames]))
             moves.append((seen_um[:2] - seen_um[2:]) / (2 * steps * pixel_um))
-        square = [move for move in moves if np.isfinite(move).all() and np.linalg.cond(move) < 1.4]
-        return np.mean(square, axis=0) if square else np.eye(2)
+        most_stretch = 1.4**self.layout.config.layers
+        square = [move for move in moves if np.isfinite(move).all() and np.linalg.cond(move) < most_stretch]
+        found = np.mean(square, axis=0) if square else np.eye(2)
+        if self.layout.config.layers == 1:
+            return found
+        # A later layer's aberration stretches the image too, so only mirroring and quarter turns are the display's.
+        is_upright = np.abs(np.diag(found)).sum() > np.abs(found).sum() / 2
+        return np.sign(found) * (np.eye(2) if is_upright else 1 - np.eye(2))
 
     def glare(self, plane: PlaneMap) -> Callable[[np.ndarray], np.ndarray]:
         """A test of which places get unmodulated light, or other light that no phase can steer."""

@@ -60,6 +60,7 @@ class BenchSurrogate(Surrogate):
     def __init__(self, layout: Layout, shapes: Shapes) -> None:
         self.layout, self.config, self.shapes, self.steering = layout, layout.config, shapes, Steering(layout)
         self.own_captures = len(PAIRS) * len(self.steering.modulators)
+        self.learning_rate = 0.03 if self.config.layers == 1 else 0.05
 
     # Probes.
 
@@ -108,14 +109,8 @@ class BenchSurrogate(Surrogate):
         return {name: levels.reshape(self.config.surfaces, -1) for name, levels in both.items()}
 
     def start(self, key: PRNGKeyArray, camera: Camera, captures: list[Capture]) -> tuple[PyTree, PyTree]:
-        modulator = {
-            "range": (),
-            "gamma": (),
-            "curve": (KNOTS,),
-            "response_map": (3, 3),
-            "amplitude": (KNOTS,),
-            "shift": (2,),
-        }
+        # A modulator that is shifted sideways acts as one that tilts the light, which its aberration can.
+        modulator = {"range": (), "gamma": (), "curve": (KNOTS,), "response_map": (3, 3), "amplitude": (KNOTS,)}
         modulator |= {"crosstalk": (2, 3), "edge_loss": (2,), "edge_slope": (2, 2), "unmodulated": (2,)}
         modulator |= {"aberration": (ORDERS, ORDERS), "illumination": (5, 5)}
         shapes = {"display_gamma": (), "display_curve": (3,), "display_black": (), "display_map": (4, 4)}
@@ -204,13 +199,7 @@ class BenchSurrogate(Surrogate):
                 for step in (1, 2):
                     before, after = _neighbours(slope * flat, axis, step)
                     field += 0.2j / step * z["edge_slope"][axis, step - 1] * (after - before)
-            field = (field + unmodulated) * pupil
-            if self.config.layers == 1:  # alone, a modulator's shift only tilts the light
-                return field
-            down, across = (
-                cubic_weights(np.arange(n) - 2 * by, np.arange(n)) for n, by in zip(shape, z["shift"], strict=True)
-            )
-            return matmul(down, matmul(field, across.T))
+            return (field + unmodulated) * pupil
 
         return at
 
@@ -271,4 +260,8 @@ class BenchSurrogate(Surrogate):
         """Towards the nominal bench, for corrections that others could mimic or that few captures tell of."""
         fine = [own[name] for own in z for name in ("display_gain", "region_move", "black")]
         fine += [one[name] for own in z for one in own["modulators"] for name in ("amplitude", "unmodulated")]
+        if self.config.layers > 1:  # layers can undo each other's fine aberrations, and blur can hide a wrong one
+            fine += [own[name] for own in z for name in ("spectrum", "blur", "veil")]
+            is_fine = np.add.outer(np.arange(ORDERS), np.arange(ORDERS)) > 2
+            fine += [3 * is_fine * one["aberration"] for own in z for one in own["modulators"]]
         return 1e-3 * jnp.array([jnp.mean(part**2) for part in fine]).sum()
