@@ -115,7 +115,8 @@ def _evaluate(args: argparse.Namespace) -> None:
 
 
 def _predict(args: argparse.Namespace) -> None:
-    found = load_run(args.run, **_given_again(args)).predict_each(args.images, invert=args.invert)
+    run = load_run(args.run, **_given_again(args), camera_pixel_um=args.camera_pixel_um)
+    found = run.predict_each(args.images, invert=args.invert)
     for path, in_file in zip(args.images, found, strict=True):
         for page, prediction in enumerate(in_file, 1):
             is_class = isinstance(prediction, str)
@@ -192,6 +193,11 @@ def build_parser() -> Parser:
     help = "an imperfection of your own optics"
     own_imperfections = {"type": parse_size, "metavar": "NAME=VALUE", "help": help, **listed}
 
+    def add_hardware(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--hardware", metavar="simulated|MODULE:FACTORY", help="measure on this hardware")
+        help = "the hardware gives whole frames, and the run was not trained on its camera"
+        sub.add_argument("--camera-pixel-um", type=float, metavar="X", help=help)
+
     def for_system(systems: Any, name: str, add_own: Callable[[argparse.ArgumentParser], None]) -> None:
         config_type = SYSTEMS[name]
         description = f"{config_type.__doc__} Values in brackets are the quick preset's."
@@ -239,9 +245,7 @@ def build_parser() -> Parser:
     sub = on_run("evaluate", _evaluate, "test a run again")
     sub.add_argument("--data", metavar="SOURCE", help="test on this instead of the run's own data")
     sub.add_argument("--json", action="store_true", help="print one JSON object with the keys of metrics.json")
-    sub.add_argument("--hardware", metavar="simulated|MODULE:FACTORY", help="measure on this hardware")
-    help = "the hardware gives whole frames, and the run was not trained on its camera"
-    sub.add_argument("--camera-pixel-um", type=float, metavar="X", help=help)
+    add_hardware(sub)
 
     inverting: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "help": "take the images' negatives"}
     sub.add_argument("--invert", **inverting)
@@ -255,7 +259,7 @@ def build_parser() -> Parser:
 
     sub = on_run("predict", _predict, "print each image's path, a tab and its class or value")
     sub.add_argument("--invert", **inverting)
-    sub.add_argument("--hardware", metavar="simulated|MODULE:FACTORY", help="measure on this hardware")
+    add_hardware(sub)
     sub.add_argument("images", nargs="+", metavar="IMAGE")
 
     sub = on_run("export", _export, "write the trained hardware to a file")

@@ -50,3 +50,14 @@ class FourierBench:
         each *= np.prod(np.sinc(self.at / self.padded), axis=0) ** 2
         light = 0.02 + 2 * np.tensordot(inputs.reshape(len(inputs), -1) ** 1.5, each, 1)
         return np.rint(4095 * np.clip(light + 2e-4 * self.rng.normal(size=light.shape), 0, 1)) / 4095
+
+
+class SlowToSettle(FourierBench):
+    """A call's first frame still shows the last call's controls."""
+
+    before = np.zeros(24**2)
+
+    def capture(self, inputs, controls):
+        frames = super().capture(inputs, controls)
+        frames[:1], self.before = super().capture(inputs[:1], self.before), controls
+        return frames

@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+from bench_rigs import FourierBench, SlowToSettle
 from slmsuite.hardware.cameras.simulated import SimulatedCamera
 from slmsuite.hardware.slms.simulated import SimulatedSLM
 
@@ -17,8 +18,9 @@ def simulated_pair(bitdepth=12, **options):
     """Its camera sees the modulator's far field, and an image only dims the laser."""
     slm = SimulatedSLM((64, 48), pitch_um=(8, 8), wav_um=0.532)
     camera = SimulatedCamera(slm, bitdepth=bitdepth, **options)
+    focused = float(camera.render().max())
 
-    def show(image, focused=float(camera.render().max())):
+    def show(image):
         camera.gain = 2**bitdepth * float(image.mean()) / focused
 
     return slm, camera, show
@@ -58,7 +60,8 @@ class Shutters:
             shown = self.last if self.fault == "late display" else image
             setting = {"late controls": self.setting, "unplugged": 0.5}.get(self.fault, controls)
             gain = {"blinding": 50, "dark": 0, "fading": 0.8 * 0.97**self.frames}.get(self.fault, 0.8)
-            frames.append(0.05 + gain * shown * setting + 0.002 * self.rng.normal(size=image.shape))
+            frame = 0.05 + gain * shown * setting + 0.002 * self.rng.normal(size=image.shape)
+            frames.append(frame / (1.2 * frame.max()) if self.fault == "automatic exposure" else frame)
             self.last, self.setting, self.frames = image, controls, self.frames + 1
         return np.clip(frames, 0, 1)
 
@@ -82,11 +85,17 @@ def test_a_sound_driver_is_measured(monkeypatch):
         ("unplugged", "no effect"),
         ("late display", "before the display"),
         ("late controls", "before the controls"),
+        ("automatic exposure", "automatic exposure"),
         ("fading", "do not repeat"),
     ],
 )
 def test_a_faulty_driver_is_told_its_fault(fault, problem):
     assert problem in optisim.check_hardware(Shutters(fault)).problems[0]
+
+
+def test_a_phase_modulator_that_has_not_settled_is_noticed():
+    assert optisim.check_hardware(FourierBench()).problems == ()
+    assert "before the controls" in optisim.check_hardware(SlowToSettle()).problems[0]
 
 
 def test_the_command_checks_a_driver_alone_or_against_a_run(cli, refused, few_digits):

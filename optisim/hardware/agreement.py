@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+# The changes of pattern that count as drift, and as a bench that has been moved.
+DRIFTED, MOVED = 0.1, 0.2
+
 
 def noise_variance(repeated: np.ndarray) -> float:
     """The variance of a reading, from frames of one input."""
@@ -48,15 +51,28 @@ class Change(NamedTuple):
     brightness: float
     pattern: float
 
+    def exceeds(self, pattern: float) -> bool:
+        return self.pattern >= pattern or not 0.8 < self.brightness < 1.25
+
+    def __str__(self) -> str:
+        return f"is {self.brightness:.0%} as bright, and its pattern has changed by {self.pattern:.0%}"
+
 
 def change_between(earlier: np.ndarray, later: np.ndarray, *, any_brightness: bool) -> Change:
-    """Each is two or more frames. Without `any_brightness`, a change of brightness counts in the pattern too."""
+    """`later` is two or more frames. Without `any_brightness`, a change of brightness counts in the pattern too."""
     before, after = earlier.mean(axis=0, dtype=float), later.mean(axis=0, dtype=float)
     brightness = float(after.sum() / before.sum()) if before.sum() else 1.0
     scale = brightness if any_brightness and before.size > 1 else 1.0
-    noise = scale**2 * noise_variance(earlier) / len(earlier) + noise_variance(later) / len(later)
+    earlier_noise = scale**2 * noise_variance(earlier) if len(earlier) > 1 else noise_variance(later)
+    noise = earlier_noise / len(earlier) + noise_variance(later) / len(later)
     moved = np.mean((after - scale * before) ** 2)
     # With few readings, the noise itself is known only roughly.
     is_real = moved > noise * (1.5 + 12 / np.sqrt(before.size))
     spread = after.std() if before.size > 2 else np.abs(after).mean()
     return Change(brightness, float(np.sqrt(moved - noise) / (spread + 1e-30)) if is_real else 0.0)
+
+
+def first_lags(repeated: np.ndarray) -> bool:
+    """Whether the first of three frames of one input differs from the others, as it does before a device settles."""
+    apart, noise = (np.mean((one - repeated[2]) ** 2) for one in repeated[:2])
+    return bool(apart > max(noise * (4 + 60 / np.sqrt(repeated[2].size)), DRIFTED**2 * repeated[2].var()))

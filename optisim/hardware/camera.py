@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from optisim.errors import OptisimError
+from optisim.hardware.agreement import Change, change_between
 from optisim.hardware.health import DARK_FRAMES, Health, check_exposure
 from optisim.hardware.protocol import Hardware
 from optisim.hardware.record import Capture, Record
@@ -69,6 +70,11 @@ class Camera:
     def unchecked(self, name: str, inputs: Any, controls: Any) -> np.ndarray:
         """The frames of probes that may well be dark or alike."""
         return self.capture(name, inputs, controls, lambda frames: None).frames
+
+    def change_since(self, name: str, earlier: Capture) -> Change:
+        """Show the one input of an earlier capture again. The first frame gives the devices time to settle."""
+        frames = self.unchecked(name, earlier.inputs[[0, 0, 0]], earlier.controls)
+        return change_between(earlier.frames, frames[1:], any_brightness=True)
 
     def recall(self, name: str, frames: int) -> Capture | None:
         """A capture that an earlier attempt stored, if it got so many frames."""

@@ -8,7 +8,7 @@ import numpy as np
 from optisim.errors import OptisimError
 from optisim.hardware.agreement import noise_variance
 from optisim.hardware.camera import Camera
-from optisim.hardware.health import check_exposure
+from optisim.hardware.health import ABOVE_FULL_SCALE, check_exposure
 from optisim.hardware.protocol import Hardware
 
 REPEATS = 4
@@ -92,7 +92,8 @@ def check_driver(
     dark, typical = opening[:2], opening[2:]
     after_dark = show(np.concatenate([0 * lit[:2], lit]), controls)[2:]
     settled = after_dark[1:]
-    others = [show(lit[:2], other) for other in (0 * controls + 0.9, 0 * controls + 0.1, 1 - np.flip(controls))]
+    scrambled = np.random.default_rng(1).random(controls.shape)
+    others = [show(lit[:2], other) for other in (0 * controls + 0.9, 0 * controls + 0.1, scrambled)]
     again = show(lit[:3], controls)
 
     noise = max(noise_variance(settled[1:]), 0.0) ** 0.5
@@ -134,7 +135,10 @@ def _problems(found: dict[str, float], opening: np.ndarray) -> tuple[str, ...]:
     if not np.ptp(opening, axis=0).any():
         return ("the camera repeats one frame, whatever is shown",)
     faults = {
-        "frames go above 1, which should be the camera's full scale: divide them by that": opening.max() > 1.001,
+        ABOVE_FULL_SCALE: opening.max() > 1.001,
+        "unlit frames are brighter than lit ones: turn automatic exposure and gain off": (
+            opening.ndim == 3 and found["dark_level"] > 1.5 * found["mean_level"]
+        ),
         "many pixels are saturated: lower the exposure": found["clipped"] > MOST_CLIPPED,
         "the signal is lost in noise: raise the light or the exposure": found["signal_to_noise"]
         < LEAST_SIGNAL_TO_NOISE,

@@ -10,6 +10,7 @@ from optisim.errors import OptisimError
 from optisim.hardware.record import Capture
 
 DARK_FRAMES = 2
+ABOVE_FULL_SCALE = "frames go above 1, which should be the camera's full scale: divide them by that"
 STALE_RUN = 3  # this many equal frames in a row are looked into, even if the camera then recovers
 
 

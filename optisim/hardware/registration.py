@@ -31,13 +31,15 @@ class Binned:
         blocks = frames[:, : rows * size, : columns * size].reshape(len(frames), rows, size, columns, size, -1)
         return blocks.mean(axis=(2, 4, 5))
 
-    def spot(self, frame: np.ndarray, radius_pixels: float, near: np.ndarray | None = None) -> np.ndarray:
+    def spot(
+        self, frame: np.ndarray, radius_pixels: float, near: np.ndarray | None = None, least: float = LEAST_SIGNAL
+    ) -> np.ndarray:
         """The centre of the brightest spot of about this radius, anywhere or `near` a place. NaN if there is none."""
         radius = max(radius_pixels, 1.2 * self.bin)
         smooth = gaussian_filter(frame, radius / self.bin, mode="constant")
         noise = 1.48 * np.median(np.abs(smooth - np.median(smooth)))
         allowed = smooth if near is None else smooth * (np.linalg.norm(self.place - near, axis=-1) < 3 * radius)
-        if not allowed.max() - np.median(smooth) > LEAST_SIGNAL * noise:
+        if not allowed.max() - np.median(smooth) > least * noise:
             return np.full(2, np.nan)
         centre, light = self.place[np.unravel_index(allowed.argmax(), self.shape)], np.maximum(frame, 0)
         for _ in range(8):  # mean shift, to a fraction of a pixel

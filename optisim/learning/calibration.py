@@ -81,6 +81,8 @@ def write_calibrations(folder: Path, calibrations: Mapping[str, Calibration]) ->
 
 def read_calibrations(folder: Path) -> dict[str, Calibration]:
     """The surrogates that a run has saved."""
+    if not folder.is_dir():
+        raise OptisimError(f"there is no run folder {folder}")
     if not (path := folder / SURROGATE_FILE).is_file():
         raise OptisimError(
             f"{folder} holds no {SURROGATE_FILE}, which a run saves when it has been trained by functional learning"

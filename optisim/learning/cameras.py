@@ -7,8 +7,9 @@ from typing import Any
 
 from optisim.console import say
 from optisim.errors import OptisimError
-from optisim.hardware.agreement import change_between
+from optisim.hardware.agreement import MOVED
 from optisim.hardware.camera import REGISTRATION, Camera
+from optisim.hardware.record import Capture
 from optisim.hardware.view import View
 from optisim.learning.calibration import (
     CAMERA_FILE,
@@ -21,7 +22,6 @@ from optisim.learning.calibration import (
 from optisim.learning.capture_plan import plan_captures
 from optisim.learning.drivers import surrogate_for
 from optisim.learning.network import Network
-from optisim.learning.surrogate_fit import LARGE_DRIFT
 from optisim.output.ledger import Ledger
 
 Earlier = tuple[Mapping[str, Calibration], Mapping[str, View]]
@@ -68,12 +68,34 @@ def check_capturing(network: Network) -> None:
             raise OptisimError(f"{source} holds a {saved[label].kind}, and these settings use a {kind}")
 
 
+def _camera(network: Network, label: str, run: Path | None) -> Camera:
+    prefix = re.sub(r"\W", "_", label) + "." if len(network.drivers) > 1 else ""
+    return Camera(network.drivers[label], run and run / "captures", prefix)
+
+
+def check_unmoved(network: Network, run: Path) -> None:
+    """Refuse to resume if a whole camera no longer sees what it did, since its regions would miss the light."""
+    for label, view in network.views.items():
+        stored = _camera(network, label, run).through(view)
+        references = (
+            name.rpartition("-")[0] for name in stored.record.sizes if re.fullmatch(r"reference-\d+-0+", name)
+        )
+        latest = max(references, default="reference-first")
+        if (known := stored.recall(latest, 1) or stored.recall("exposure", 1)) is None:
+            continue
+        last = Capture(known.inputs[-1:], known.controls, known.frames[-1:])
+        if (change := Camera(network.drivers[label], view=view).change_since("again", last)).pattern >= MOVED:
+            raise OptisimError(
+                f"the bench has changed since this run stopped: a repeated capture {change}. Put the camera and the "
+                "light back as they were, or start again with --overwrite"
+            )
+
+
 def open_cameras(network: Network, run: Path | None, earlier: Earlier) -> dict[str, Camera]:
     """For each of the optics that are hardware, a camera that gives its readings and keeps the run's captures."""
-    drivers, stored, cameras = network.drivers, read_views(run) if run else {}, {}
-    for label, driver in drivers.items():
-        prefix = re.sub(r"\W", "_", label) + "." if len(drivers) > 1 else ""
-        cameras[label] = camera = Camera(driver, run and run / "captures", prefix)
+    stored, cameras = read_views(run) if run else {}, {}
+    for label in network.drivers:
+        cameras[label] = camera = _camera(network, label, run)
         if network.has_whole_frames(label):
             view = (
                 stored.get(label) or _earlier_view(network, label, camera, earlier) or network.register(label, camera)
@@ -94,9 +116,9 @@ def _earlier_view(network: Network, label: str, camera: Camera, earlier: Earlier
     saved, views = earlier
     if label not in views or views[label].output_shape != tuple(network.optics[label].output_shape):
         return None
-    inputs, controls, frames = saved[label].reference
-    now = views[label](camera.unchecked(f"{REGISTRATION}-again", inputs, controls))
-    if (change := change_between(frames, now, any_brightness=True).pattern) < 2 * LARGE_DRIFT:
+    if (
+        change := camera.through(views[label]).change_since(f"{REGISTRATION}-again", saved[label].reference).pattern
+    ) < MOVED:
         return views[label]
     say(f"a capture of the earlier run has changed by {change:.0%}, so the camera is registered again")
     return None

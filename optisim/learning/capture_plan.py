@@ -11,7 +11,7 @@ from optisim.hardware.surrogate import Surrogate
 from optisim.learning.config import HardwareConfig
 
 EXPOSURE_FRAMES = 8
-REFERENCE_FRAMES, MOST_DRIFT_CHECKS = 2, 8
+REFERENCE_FRAMES, MOST_DRIFT_CHECKS = 3, 8
 REUSE_CAPTURES = 128
 VALIDATION_SHARE = 1 / 12
 FEWEST_WARM_UP_ROUNDS = 2

@@ -83,6 +83,8 @@ def _check_fits(network: Network, label: str) -> None:
     if not network.has_whole_frames(label):
         can_register = type(optics).register is not Optics.register
         return check_shapes(driver, expected, label, ", or give camera_pixel_um for whole frames" * can_register)
+    if frames[2:] == (3,) and len(expected.input_shape) == 2:
+        raise OptisimError(f"the hardware's frames of {frames} are in colour, and {label} is grey: return one channel")
     if label in network.views and frames != network.views[label].frame_shape:
         raise OptisimError(
             f"this run was trained on a camera of {network.views[label].frame_shape} pixels, and the hardware's "

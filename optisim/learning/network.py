@@ -15,10 +15,13 @@ from flax.traverse_util import flatten_dict
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from optisim import devices
+from optisim.console import say
 from optisim.data import DataSpec, Split
 from optisim.errors import OptisimError, ShapeError, unknown
 from optisim.hardware import Hardware
+from optisim.hardware.agreement import MOVED
 from optisim.hardware.camera import REGISTRATION, Camera
+from optisim.hardware.record import Capture
 from optisim.hardware.view import View
 from optisim.layers.conditions import Call, Conditions, StandIn
 from optisim.layers.optics import Imperfection, Optics
@@ -46,6 +49,7 @@ class Network:
       order: the label of each pass through some optics, in one application of the model.
       drivers: the hardware that stands in for some of them.
       views: the regions of the cameras that give whole frames.
+      references: captures from training, with which the hardware is compared before its first use.
       surrogates: functions of (tables, inputs, controls) in place of some optics' physics.
       overrides: the imperfections that replace the optics' own.
     """
@@ -61,6 +65,7 @@ class Network:
     ) -> None:
         self.model, self.spec, self.config, self.drivers = model, spec, config, drivers or {}
         self.views: Mapping[str, View] = {}
+        self.references: dict[str, Capture] = {}
         self.surrogates: Mapping[str, Callable] = {}
         self.overrides = config.overrides() if overrides is None else overrides
         self.programs: dict[str, Callable] = {}  # a sweep shares these between points that differ in traced settings
@@ -87,7 +92,7 @@ class Network:
         """The same with another `model` or other `overrides`."""
         arguments = {"model": self.model, "overrides": self.overrides, "drivers": self.drivers} | changes
         network = Network(task=self._given_task, spec=self.spec, config=self.config, **arguments)  # type: ignore[arg-type]
-        network.views = self.views
+        network.views, network.references = self.views, self.references
         return network.with_surrogates({label: (own, self.tables[label]) for label, own in self.surrogates.items()})
 
     def with_drivers(self, drivers: Mapping[str, Hardware]) -> "Network":
@@ -327,6 +332,12 @@ class Network:
             if label not in self.views:  # the run was not trained on this camera
                 self.views = {**self.views, label: self.register(label, camera, as_designed=True)}
             camera = camera.through(self.views[label])
+        earlier = self.references.pop(label, None)
+        if earlier and (change := camera.change_since("again", earlier)).exceeds(MOVED):
+            say(
+                f"warning: the bench is not as it was in training. A repeated capture {change}. Check the light and "
+                "the camera, or train again with --surrogate-from"
+            )
         return camera.stand_in("scores")
 
     def outputs(self, params: PyTree, inputs: np.ndarray) -> np.ndarray:

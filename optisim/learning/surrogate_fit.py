@@ -10,7 +10,15 @@ import optax
 from jaxtyping import Array, PyTree
 
 from optisim.console import progress_bar, say
-from optisim.hardware.agreement import change_between, gain_onto, noise_at, noise_variance, unexplained
+from optisim.hardware.agreement import (
+    DRIFTED,
+    change_between,
+    first_lags,
+    gain_onto,
+    noise_at,
+    noise_variance,
+    unexplained,
+)
 from optisim.hardware.camera import Camera
 from optisim.hardware.record import Capture
 from optisim.hardware.residual import Residual
@@ -26,8 +34,10 @@ LARGE_ERROR, WRONG_ERROR = 0.2, 0.35
 # Physics alone has this share of the epochs to get below them.
 PATIENCE = 0.3
 RESIDUAL_RATE = 0.25  # over the square root of the numbers that it sees
-# The change in the reference frames that counts as drift, and the weight that captures from before it keep.
-LARGE_DRIFT, STALE_WEIGHT = 0.1, 0.01
+# The held-out error is smoothed over about so many frames.
+JUDGED_FRAMES = 64
+# The weight that captures from before a drift keep.
+STALE_WEIGHT = 0.01
 # A reused surrogate is fitted at these shares of the usual rate: if the bench is as it was, and if it has changed.
 REUSE_RATES = 0.05, 0.5
 
@@ -110,9 +120,12 @@ class SurrogateFit:
         return self.replay[first:]
 
     def _capture_reference(self, when: str) -> Capture:
-        """One input twice, at the first probe's controls. It shows the noise and, taken again later, any drift."""
+        """One input repeated, at the first probe's controls. It shows the noise and, taken again later, any drift."""
         inputs, controls, _ = self.replay[0]
-        return self.camera.capture(f"reference-{when}", np.stack([inputs[-1]] * REFERENCE_FRAMES), controls)
+        inputs, _, frames = self.camera.capture(f"reference-{when}", inputs[[-1] * REFERENCE_FRAMES], controls)
+        if when == "first" and first_lags(frames):
+            say("warning: the first frame after a change differs from the next. Let the driver wait longer for it")
+        return Capture(inputs[1:], controls, frames[1:])
 
     # Fitting.
 
@@ -161,7 +174,7 @@ class SurrogateFit:
         say(f"the saved surrogate's error is {error:.0%} on new captures, and was {earlier.error:.0%}: {verdict}")
         rate = jnp.float32(REUSE_RATES[has_changed])
         rates = {name: getattr(state, name)._replace(rate_scale=rate) for name in ("physics", "residual")}
-        return state._replace(error=np.float32(0 if has_changed else error), **rates)
+        return state._replace(error=np.float32(earlier.error if has_changed else error), **rates)
 
     def _stepped(self, state: FitState, round_: int) -> tuple[FitState, float]:
         """One round of gradient steps. Returns the state and the mean fit error."""
@@ -187,27 +200,25 @@ class SurrogateFit:
             state, figures["drift"] = self._after_drift_check(state, epoch)
         if not (new := self.probe(round_, passes)):
             return state, figures
-        figures["held_out_error"] = error = self.held_out_error(state, new)
+        error, weight = self.held_out_error(state, new), min(0.5, len(new) * self.plan.frames / JUDGED_FRAMES)
+        figures["held_out_error"] = error = weight * error + (1 - weight) * (float(state.error) or error)
         state = self._judged(self._with_trust(state, new), error, epoch)
         state, figures["fit_error"] = self._stepped(state, round_)
         return state, figures
 
     def _after_drift_check(self, state: FitState, epoch: int) -> tuple[FitState, float]:
         self.reference = self._capture_reference(f"{epoch:03d}")
-        brightness, drift = change_between(
-            np.asarray(state.reference), self.reference.frames, any_brightness=self.surrogate.any_brightness
-        )
-        if drift < LARGE_DRIFT and 0.8 < brightness < 1.25:
-            return state, drift
-        say(
-            f"warning: the bench has drifted. A repeated capture is {brightness:.0%} as bright, and its pattern has "
-            f"changed by {drift:.0%}" + "; the surrogate now follows the newer captures" * (drift >= LARGE_DRIFT)
-        )
-        if drift >= LARGE_DRIFT:
+        frames = np.asarray(state.reference), self.reference.frames
+        change = change_between(*frames, any_brightness=self.surrogate.any_brightness)
+        if not change.exceeds(DRIFTED):
+            return state, change.pattern
+        remedy = "; the surrogate now follows the newer captures" * (change.pattern >= DRIFTED)
+        say(f"warning: the bench has drifted. A repeated capture {change}{remedy}")
+        if remedy:
             step = jnp.minimum(state.physics.step, self.steps.total_steps // 2)  # which raises the rate again
             physics = state.physics._replace(step=step, rate_scale=jnp.float32(1))
             state = state._replace(physics=physics, fresh_from=np.int32(len(self.replay)))
-        return state._replace(reference=self.reference.frames), drift
+        return state._replace(reference=self.reference.frames), change.pattern
 
     def _with_trust(self, state: FitState, new: list[Capture]) -> FitState:
         """The learned residual counts only as far as it has helped on captures that it had not seen."""
@@ -224,8 +235,6 @@ class SurrogateFit:
 
     def _judged(self, state: FitState, error: float, epoch: int) -> FitState:
         epochs = self.config.epochs
-        newest = float(np.clip(8 / epochs, 0.2, 0.5)) if state.error else 1  # many epochs have few captures each
-        error = newest * error + (1 - newest) * float(state.error)
         if epoch >= PATIENCE * epochs and error > LARGE_ERROR and not state.has_residual:
             say(f"physics alone misses new captures by {error:.0%}, so a learned residual is added")
             first = jax.jit(Residual().init)(self.key, self.replay[0].inputs, self.replay[0].frames)["params"]

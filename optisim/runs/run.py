@@ -17,7 +17,7 @@ from optisim.data.dataset import Provenance
 from optisim.data.sources import IN_MEMORY, Source, load_inputs, load_test_split
 from optisim.errors import OptisimError, ShapeError, reading, unknown
 from optisim.layers.on_banks import OnBanks
-from optisim.learning.calibration import read_views
+from optisim.learning.calibration import SURROGATE_FILE, read_calibrations, read_views
 from optisim.learning.config import Config
 from optisim.learning.drivers import Drivers
 from optisim.learning.light import BUDGET, WHOLE_PIXELS
@@ -259,10 +259,11 @@ def open_run(folder: RunFolder, given: Given, camera_pixel_um: float | None = No
         raise OptisimError(f"{folder.path} has not finished training: continue it with optisim train --resume")
     config, params, given = stored_config(folder), folder.params(), given.loaded()
     task = building.task_for(config, given, manifest.get("task"))
-    connected = building.with_hardware(config, given.hardware)
+    connected, views = building.with_hardware(config, given.hardware), read_views(folder.path)
     if camera_pixel_um is not None:
-        if not connected.hardware_name:
-            raise OptisimError("camera_pixel_um has no effect unless there is hardware: leave it out")
+        if not connected.hardware_name or views:
+            cause = "since this run has its camera's regions" if views else "unless there is hardware"
+            raise OptisimError(f"camera_pixel_um has no effect {cause}: leave it out")
         connected = connected.replace(camera_pixel_um=camera_pixel_um)
     network = building.network_for(connected, given, task, spec, params)
     if given.model is not None:
@@ -275,5 +276,7 @@ def open_run(folder: RunFolder, given: Given, camera_pixel_um: float | None = No
             raise OptisimError(
                 f"{folder.path / 'config.toml'} was edited: it no longer describes the run's parameters"
             ) from error
-    network = building.connect(network.with_views(read_views(folder.path)), given.hardware, params)
+    network = building.connect(network.with_views(views), given.hardware, params)
+    if network.drivers and (folder.path / SURROGATE_FILE).is_file():
+        network.references = {label: saved.reference for label, saved in read_calibrations(folder.path).items()}
     return Run(folder.path, network, params, read_json(folder.path / "metrics.json"), config)

@@ -18,7 +18,7 @@ from optisim.errors import OptisimError
 from optisim.hardware.camera import TEST
 from optisim.layers.on_banks import OnBanks
 from optisim.learning.calibration import read_views
-from optisim.learning.cameras import check_capturing, views_of
+from optisim.learning.cameras import check_capturing, check_unmoved, views_of
 from optisim.learning.checkpoint import Checkpoints
 from optisim.learning.config import Config, ModelConfig
 from optisim.learning.drivers import Drivers, needs_import
@@ -237,6 +237,7 @@ def start(
         network.check_overrides()
         if resumed:
             folder.upgrade_hardware_training()
+            check_unmoved(network, folder.path)
         else:
             check_capturing(network)
         about = {}
@@ -286,7 +287,7 @@ def _data_to_resume(
     for name, old, new in _changes(folder, config):
         raise OptisimError(
             f"cannot resume {folder.path}: it was started with {name} = {old!r}, not {new!r}. "
-            "With only --out and --resume, optisim train takes a run's own settings"
+            "With only --out and --resume, and its own --hardware if any, optisim train takes a run's own settings"
         )
     spec, fingerprint, stored = folder.spec(), folder.manifest()["data_sha256"], folder.config()
     moved, known = stored["data"] != config.data, data is not None and data.fingerprint == fingerprint

@@ -28,10 +28,10 @@ from optisim.systems.lightfield.stages import OPTICS, ideal_light, ideal_optics,
 
 Baseline = tuple[PyTree, StandIn | None]
 TRIAL_IMAGES = 32  # for each step of physics-aware training, and each trial of a search
-REPLAYED_IMAGES, PHYSICS_AWARE_RATE = 4096, 0.3
-READOUT_SHARE, READOUT_RATE = 0.3, 0.3
+REPLAYED_IMAGES, PHYSICS_AWARE_RATE = 4096, 0.03
+READOUT_SHARE, READOUT_RATE = 0.3, 1.0
 POPULATION = 8
-SPSA_DITHER, SPSA_RATE, DIFFERENCE_STEP, MUTATION = 0.1, 0.01, 0.2, 0.05
+SPSA_DITHER, SPSA_RATE, DIFFERENCE_STEP, MUTATION = 0.1, 0.01, 0.05, 0.05
 
 
 def ideal(trainer: Trainer, start: PyTree, frames: int) -> Baseline:

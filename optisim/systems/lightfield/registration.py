@@ -63,7 +63,8 @@ def _shadows(binned: Binned, lit: np.ndarray, shadowed: np.ndarray, screen_pixel
     """The middle of each frame's shadow, from the share of the light that is lost."""
     lost, lit = (gaussian_filter(one, screen_pixels / binned.bin / 50, axes=(1, 2)) for one in (lit - shadowed, lit))
     share = lost / np.maximum(lit, 0.4 * lit.max(axis=(1, 2), keepdims=True) + 1e-30)
-    return np.array([binned.spot(one, screen_pixels / 9) for one in share])
+    # On a small screen the shadow is much of the frame, and so stands out less.
+    return np.array([binned.spot(one, screen_pixels / 9, least=2) for one in share])
 
 
 def _centred(found: PlaneMap, binned: Binned, flood: np.ndarray, cell_um: np.ndarray) -> PlaneMap:

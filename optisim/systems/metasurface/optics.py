@@ -273,7 +273,7 @@ class MetasurfaceOptics(Optics):
         """A real modulator's range is never just 2π, so a phase that wraps jumps, and training does not settle."""
         if not self.settings.has_modulators or "phase_rad" not in params:
             return params
-        return params | {"phase_rad": jnp.clip(params["phase_rad"], 0, 0.999 * 2 * np.pi)}
+        return params | {"phase_rad": jnp.clip(params["phase_rad"], 0, 2 * np.pi * 255 / 256)}  # the last grey
 
     def register(self, camera: Camera, pixel_um: float, *, as_designed: bool) -> View:
         return registration.register(self._modulators(), Shapes.of(self), camera, pixel_um, as_designed=as_designed)

@@ -11,6 +11,7 @@ from scipy.ndimage import map_coordinates, maximum_filter, uniform_filter
 
 from optisim.errors import OptisimError
 from optisim.hardware.camera import REGISTRATION, Camera
+from optisim.hardware.health import ABOVE_FULL_SCALE
 from optisim.hardware.protocol import Shapes
 from optisim.hardware.registration import Binned, PlaneMap, fit_map
 from optisim.hardware.view import View, mean_over
@@ -24,10 +25,7 @@ UNLIT_FRAMES = 4  # of which the first may still hold a slow display's last imag
 LEVELS = (1.0, 0.4, 0.15)
 # Regions move away from places that are this many times as bright as is usual behind random phases.
 GLARE = 4.0
-REMEDY = (
-    "Check the light, the exposure, camera_pixel_um, the bench's distances and lens, and that the modulator's phase "
-    "delay rises with its controls"
-)
+REMEDY = "Run optisim check-hardware, and check camera_pixel_um and the bench's distances and lens"
 # (name, inputs, one surface's controls) -> binned frames
 Show = Callable[[str, np.ndarray, np.ndarray], np.ndarray]
 
@@ -50,6 +48,8 @@ def register(layout: Layout, shapes: Shapes, camera: Camera, pixel_um: float, *,
             frames = camera.unchecked(
                 f"{REGISTRATION}-{surface}-{name}", inputs, controls.reshape(shapes.control_shape)
             )
+            if frames.max() > 1.001:
+                raise OptisimError(ABOVE_FULL_SCALE)
             return binned(frames.reshape(len(inputs), -1, *shape)[:, surface * stacked])
 
         spots = _Spots(layout, show, binned, shape, pixel_um)
