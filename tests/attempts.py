@@ -19,6 +19,10 @@ ON_RIG = {
     "validation_frames": 6,
     "surrogate_steps": 2,
     "control_steps": 2,
+    # Points, whose surrogate compiles fastest.
+    "source_width": 0.0,
+    "point_apertures": True,
+    "point_detectors": True,
 }
 
 

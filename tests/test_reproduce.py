@@ -4,10 +4,11 @@ from functools import partial
 
 import numpy as np
 import pytest
+from bench_rigs import DESIGN
 
 from optisim.layers.microring import convert
 from optisim.layers.ring_chip import RingChip
-from optisim.studies.reproduce import STUDIES, networks, nonnegative, percolation, reproduce, transform
+from optisim.studies.reproduce import STUDIES, modulator, networks, nonnegative, percolation, reproduce, transform
 from optisim.studies.reproduce.study import Study
 
 pytestmark = pytest.mark.slow
@@ -28,6 +29,8 @@ BY_SYSTEM = {
     "nonnegative": {"hidden": (2,)},
     "percolation": {"voters": 1, "grid_rows": 2, "grid_columns": 2},
 }
+# The smallest modulator whose camera can be registered.
+BENCH = DESIGN | {"detectors": 6, "head": (2,), "captures": 256, "settings_per_epoch": 1, "batch_size": 20}
 # Runs that differ only in these share one training. test_settings.py checks that each has its effect.
 SHARED = {"lightfield": ("rig_seed", "severity", "target_weight")}
 # Each further value in a study's lists would compile another program for the same lines of the study.
@@ -39,6 +42,7 @@ SHORTER = {
         "CHIPS": 2,
         "convert": partial(convert, chip=RingChip(programming="ring-by-ring")),
     },
+    "modulator": {"RIG": (rig := modulator.RIG | {"severity": 1.0}), "TWO_ON_RIG": rig, "TWO_MODULATORS": {}},
     "microring": {"BITS": (4.3,) * 3, "SPACINGS": (5.0,), "BANKS": 20},
     "nonnegative": {"FROM_SCRATCH": nonnegative.FROM_SCRATCH[::7]},
     "percolation": {
@@ -53,7 +57,7 @@ def test_a_study_runs_whole_at_a_tiny_size(name, digits, tmp_path, monkeypatch):
     configure, train, asked, trained = Study.configure, Study.train, set(), {}
 
     def shrunk(study, config, data):
-        small = {"image_side": 4} | TINY | BY_SYSTEM[config.system]
+        small = {"image_side": 4} | TINY | (BENCH if name == "modulator" else BY_SYSTEM[config.system])
         small = {key: value for key, value in small.items() if hasattr(config, key)}
         small |= {"layers": 2} if config.system == "lightfield" and config.layers > 2 else {}
         idle = config.replace(**small).idle_settings()

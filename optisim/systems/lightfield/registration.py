@@ -14,7 +14,7 @@ from optisim.physics.grids import centred
 from optisim.physics.lightfield import Bench
 
 # Where the small lamps are on the display, as shares of its side from the middle.
-LAMPS = 0.17 * np.array([[0, 0], [1, 0], [0, 1], [-1, 0], [0, -1], [1, 1], [-1, 1], [1, -1], [-1, -1]])
+LAMPS = 0.28 * np.array([[0, 0], [1, 0], [0, 1], [-1, 0], [0, -1], [1, 1], [-1, 1], [1, -1], [-1, -1]])
 REMEDY = "Check the light and the exposure, that the camera sees the whole screen, and that the cells respond"
 
 
@@ -33,7 +33,8 @@ def register(
     lamps = np.abs(cell - side * LAMPS[:, None, None]).max(axis=-1) <= max(0.75, side / 20)
     inputs = np.concatenate([lamps, np.zeros((1, side, side)), np.full((1, side, side), 0.15)])
     inputs = np.broadcast_to(inputs.reshape(*inputs.shape, *(1,) * len(colours)), (len(inputs), *shapes.input_shape))
-    depth_um = neuron_um[np.abs(neuron_um[:, 2] - 0.45 * bench.depth_um).argmin(), 2]
+    # The shadow of cells nearer the camera stays on the screen, even if their panel is shifted.
+    depth_um = neuron_um[np.abs(neuron_um[:, 2] - 0.62 * bench.depth_um).argmin(), 2]
     near = np.linalg.norm((neuron_um - [0, 0, depth_um]) * [1, 1, 0.7], axis=1) < max(1.2, side / 11) * bench.pitch_um
     clear = np.ones(shapes.control_shape, np.float32)
     closed = (clear.reshape(len(near), -1) * ~near[:, None]).reshape(clear.shape)
