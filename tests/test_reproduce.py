@@ -35,7 +35,12 @@ BENCH = DESIGN | {"detectors": 6, "head": (2,), "captures": 256, "settings_per_e
 SHARED = {"lightfield": ("rig_seed", "severity", "target_weight")}
 # Each further value in a study's lists would compile another program for the same lines of the study.
 SHORTER = {
-    "lightfield": {"DEAD_FRACTIONS": (0.2,), "BUDGETS": (300,), "PAPERS_FNN": {"surrogate": "fnn"}},
+    "lightfield": {
+        "DEAD_FRACTIONS": (0.2,),
+        "BUDGETS": (300,),
+        "PAPERS_FNN": {"surrogate": "fnn"},
+        "METHODS": {"functional": "", "spsa": ""},
+    },
     "chip": {
         "NETWORKS": {"lstm": networks.LSTM(2)},
         "PARTS": ("lstm",),
@@ -60,6 +65,7 @@ def test_a_study_runs_whole_at_a_tiny_size(name, digits, tmp_path, monkeypatch):
         small = {"image_side": 4} | TINY | (BENCH if name == "modulator" else BY_SYSTEM[config.system])
         small = {key: value for key, value in small.items() if hasattr(config, key)}
         small |= {"layers": 2} if config.system == "lightfield" and config.layers > 2 else {}
+        small |= {"image_side": 8} if config.system == "lightfield" and config.camera_pixel_um else {}
         idle = config.replace(**small).idle_settings()
         return configure(study, config.replace(**{k: v for k, v in small.items() if k not in idle}), data)
 

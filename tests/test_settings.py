@@ -100,13 +100,12 @@ OTHER = {
     "coherence_length_um": 20.0,
     "schedule": "constant",
     "task": "recognise",
-    "captures": 200,
 }
 
 # These change only the last figures of a run, so they have a quicker test of their own.
 COSTS = {*PoweredBanks.names(), "locking_mw", "thermal_noise_e"} - {*WeightBanks.names()}
-# These need an earlier run or a bench that can be registered, which test_real_bench.py has.
-OWN_TESTS = {"surrogate_from", "camera_pixel_um"}
+# These need an earlier run, a bench that can be registered or a larger budget, which test_real_bench.py has.
+OWN_TESTS = {"surrogate_from", "camera_pixel_um", "captures"}
 LAB_FILES = {
     "spectrum": "um,power 9.9,1 10.1,2",
     "material": "um,n,k 1,2,0.1 20,3,0.1",

@@ -31,7 +31,14 @@ class LightFieldConfig(LightFieldSettings):
             "control_steps": 100,
             "surrogate_steps": 60,
         },
-        "two-layer": {"layers": 2, "epochs": 14, "batch_size": 200, "learning_rate": 0.02},
+        "two-layer": {
+            "layers": 2,
+            "epochs": 14,
+            "batch_size": 200,
+            "learning_rate": 0.02,
+            "control_steps": 480,
+            "surrogate_steps": 100,
+        },
         "recognition": {
             "task": "recognise",
             "colour": True,

@@ -50,7 +50,10 @@ def register(
     expected = _shadows(plane, ideal_lit, ideal_shadowed, side)
     known = np.isfinite(expected).all(axis=1)
     if known.sum() < 4:
-        raise OptisimError("the camera could not be registered: the cells in the middle of this array cast no shadow")
+        raise OptisimError(
+            "this design has too few cells in its middle to cast the shadow that registers a larger camera: raise "
+            "image_side, or let the driver return frames of that side"
+        )
     place_um = (expected[known] - (side - 1) / 2) * bench.pitch_um
     found = _centred(fit_map(place_um, seen[known], screen_pixels / 25, REMEDY), binned, flood, cell * bench.pitch_um)
 
