@@ -17,6 +17,7 @@ from optisim.layers.percolation import PercolationLayer
 from optisim.physics.bitstreams import decode, encode, multiply, pack, unpack
 from optisim.physics.percolation import digital_neuron, exact_curve, firing_probability, spanning_counts
 from optisim.physics.resistor_grid import analog_neuron, fit_sigmoid, grid_current, standard_patterns, threshold_between
+from optisim.systems.percolation.rig import spanning_probability
 
 pytestmark = pytest.mark.optimised
 
@@ -188,3 +189,12 @@ def test_classifiers_learn_and_depend_on_their_stream_length(few_digits, tmp_pat
         np.mean(run.network.changed(overrides={"bits": 1}).outputs(run.params, test.inputs).argmax(1) == test.targets)
         < run.metrics["test_accuracy"] - 0.15
     )
+
+
+@pytest.mark.parametrize("connectivity", [4, 8])
+def test_the_simulated_rigs_sum_over_clusters_equals_labelling_every_pattern(rng, connectivity):
+    lit, expected = rng.random((3, 3)), 0.0
+    for pattern in np.reshape(list(itertools.product([0, 1], repeat=9)), (-1, 3, 3)):
+        clusters = ndimage.label(pattern, ndimage.generate_binary_structure(2, connectivity // 4))[0]
+        expected += np.prod(np.where(pattern, lit, 1 - lit)) * bool(set(clusters[0]) & set(clusters[-1]) - {0})
+    assert jax.jit(spanning_probability, static_argnums=1)(lit, connectivity) == pytest.approx(expected, abs=1e-5)

@@ -1,6 +1,7 @@
 """Functional learning with whole cameras, on rigs that share no code with optisim."""
 
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from optisim import LightFieldConfig, MetasurfaceConfig, OptisimError
 from optisim.hardware import read_capture
 from optisim.hardware.camera import Camera
 from optisim.hardware.protocol import Shapes
+from optisim.hardware.view import View, mean_over
 from optisim.physics.lightfield import Bench
 from optisim.runs.building import build, connect
 from optisim.systems.lightfield.rig import LightFieldRig
@@ -125,6 +127,23 @@ def test_whole_frames_are_stored_exactly_and_in_few_bytes(rng, tmp_path):
     (path,) = (tmp_path / "captures").iterdir()
     np.testing.assert_array_equal(read_capture(path).frames, frames)
     assert path.stat().st_size < 1.5 * frames.size
+
+
+def test_a_long_test_holds_few_whole_frames_at_once(rng, tmp_path):
+    class Large:
+        output_shape = (1024, 2048)
+
+        def capture(self, inputs, controls):
+            return np.broadcast_to(inputs[:, :1, None], (len(inputs), *self.output_shape))
+
+    view = View.of(mean_over(np.full((1, 1, 2), 5.0), Large.output_shape), Large.output_shape, (1,), {})
+    inputs = rng.random((70, 3), np.float32)
+    tracemalloc.start()
+    readings = Camera(Large(), tmp_path / "captures", view=view).stand_in("test")(inputs, np.ones(2))
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(readings, inputs[:, :1])
+    assert peak_bytes < 20 * 4 * 1024 * 2048 and sum(path.stat().st_size for path in tmp_path.rglob("*.npz")) < 10_000
 
 
 class Drifting(Rig):
