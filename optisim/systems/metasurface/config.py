@@ -49,6 +49,8 @@ class MetasurfaceConfig(MetasurfaceSettings):
             "epochs": 12,
             "batch_size": 100,
             "learning_rate": 0.2,
+            "surrogate_steps": 15,
+            "control_steps": 54,
         },
         "slm": LED_BENCH
         | {
