@@ -2,7 +2,7 @@
 
 Each takes the trainer, the starting parameters and the frames that it may learn from. It returns the trained
 parameters, and its model of the hardware if it has one. They are deterministic, so a resumed one replays its stored
-captures. The constants are the best that were tried, on validation images.
+captures. The rates and sizes of steps are the best of a few that were tried, on validation images.
 """
 
 import math
