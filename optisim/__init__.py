@@ -1,49 +1,24 @@
 """A differentiable simulator for neural networks that compute with incoherent light."""
 
-from optisim import tasks
-from optisim.data import load_dataset
-from optisim.devices import join_processes, use_devices
-from optisim.errors import OptisimError
-from optisim.hardware.surrogate import Surrogate
-from optisim.layers.optics import Imperfection, Optics
-from optisim.learning.model import Model
-from optisim.learning.trainer import Trained
-from optisim.runs.run import Run, load_run
-from optisim.runs.training import fit, train
-from optisim.studies.hardware_check import check_hardware
-from optisim.studies.report import write_report
-from optisim.studies.sweeps import sweep
-from optisim.studies.tolerances import tolerance
-from optisim.systems.lightfield import LightFieldConfig
-from optisim.systems.metasurface import MetasurfaceConfig
-from optisim.systems.microring import MicroringConfig
-from optisim.systems.microring.fitting import fit_ring
-from optisim.systems.nonnegative import NonNegativeConfig
-from optisim.systems.percolation import PercolationConfig
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "Imperfection",
-    "LightFieldConfig",
-    "MetasurfaceConfig",
-    "MicroringConfig",
-    "Model",
-    "NonNegativeConfig",
-    "Optics",
-    "OptisimError",
-    "PercolationConfig",
-    "Run",
-    "Surrogate",
-    "Trained",
-    "check_hardware",
-    "fit",
-    "fit_ring",
-    "join_processes",
-    "load_dataset",
-    "load_run",
-    "sweep",
-    "tasks",
-    "tolerance",
-    "train",
-    "use_devices",
-    "write_report",
-]
+if TYPE_CHECKING:
+    from optisim.api import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    """The package loads at its first use, so that `optisim --help` need not import JAX."""
+    spec = find_spec(f"{__name__}.{name}") if name.isidentifier() else None
+    if spec and not spec.submodule_search_locations:  # as in `from optisim import devices`, while it is loading
+        return import_module(spec.name)
+    api = import_module(f"{__name__}.api")
+    globals().update({public: getattr(api, public) for public in ("__all__", *api.__all__)})
+    if name not in globals():
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __getattr__("__all__")

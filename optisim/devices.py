@@ -20,11 +20,13 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import PyTree
 
-from optisim.errors import FAILURES, OptisimError
+from optisim.errors import OptisimError
 from optisim.gpus import share_gpus, visible_gpus
 from optisim.job import Job, deadline, is_loopback, listen
 from optisim.physics.sharding import AXIS, along, filled, split
 
+# What ends a run without being a fault in optisim. JAX raises for a full compute device, or a lost process.
+FAILURES = (OptisimError, OSError, MemoryError, jax.errors.JaxRuntimeError)
 MAX_DEVICES = 256
 JOIN_SECONDS = 300
 # How long a process whose computation has failed waits for the others to come out of theirs.

@@ -4,8 +4,6 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-import jax
-
 
 class OptisimError(ValueError):
     """Bad input or a failed run. The message names the cause; the command line prints it alone."""
@@ -13,10 +11,6 @@ class OptisimError(ValueError):
 
 class ShapeError(OptisimError):
     """Data and a model that do not fit each other."""
-
-
-# What ends a run without being a fault in optisim. JAX raises for a full compute device, or a lost process.
-FAILURES = (OptisimError, OSError, MemoryError, jax.errors.JaxRuntimeError)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> OptisimError:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import InitVar, dataclass
 from difflib import get_close_matches
+from importlib import import_module
 from numbers import Real
 from pathlib import Path
 from types import MappingProxyType
@@ -62,6 +63,7 @@ class Config(Training):
 
     @staticmethod
     def of_system(system: object) -> type["Config"]:
+        import_module("optisim.api")  # the package loads lazily, and this defines the five systems
         if system not in SYSTEMS:
             raise unknown("system", str(system), SYSTEMS)
         return SYSTEMS[str(system)]

@@ -14,7 +14,7 @@ import jax
 from optisim import devices
 from optisim.console import say
 from optisim.data.sources import IN_MEMORY, source_name
-from optisim.errors import FAILURES, OptisimError
+from optisim.errors import OptisimError
 from optisim.learning.config import Config
 from optisim.learning.model import hooks_of
 from optisim.learning.together import shape_of, solve_together
@@ -48,7 +48,7 @@ class Job:
     def may_fail(self) -> Iterator[None]:
         try:
             yield
-        except FAILURES as error:
+        except devices.FAILURES as error:
             self.error = " ".join(str(error).split()) or type(error).__name__
             say(f"the point {self.point.labels} failed: {self.error}")
 
@@ -148,7 +148,7 @@ def _train_some(waiting: list[Job], grid: Grid, given: Given) -> bool:
                         job.metrics = read_json(job.folder.path / "metrics.json")
         if len(started) > 1:
             # If one point diverges, each goes on alone from its checkpoint, and that one fails alone.
-            with suppress(*FAILURES):
+            with suppress(*devices.FAILURES):
                 _solve_first_problems([attempt.trainer for _, attempt in started])
         for job, attempt in started:
             with job.may_fail():

@@ -1,34 +1,21 @@
-"""Command-line flags that several commands share, and those that are made from settings."""
+"""What several commands share: flags, those that are made from settings, and the printing of metrics."""
 
 import argparse
 import dataclasses
 from collections.abc import Collection
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
-from optisim.errors import OptisimError, unknown
 from optisim.learning.config import Config
+from optisim.learning.network import Metrics
 from optisim.measurement import Measurement
+from optisim.output.tables import metric_rows
 from optisim.settings import Settings
 from optisim.tasks import TASKS
 
 # Marks the parsed arguments that are settings of a system.
 SETTING = "setting:"
-
-
-class Parser(argparse.ArgumentParser):
-    """Reports a mistake in one line, with the nearest flag."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise OptisimError(f"{message} (see {self.prog} --help)")
-
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        namespace, extra = super().parse_known_args(args, namespace)
-        for flag in (word.partition("=")[0] for word in extra if word.startswith("--")):
-            raise unknown("option", flag, self._option_string_actions)
-        return namespace, extra
+LISTED: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": True}
 
 
 def add_settings(group: Any, config_type: type[Settings], names: Collection[str], *, with_values: bool) -> None:
@@ -66,6 +53,21 @@ def settings_given(args: argparse.Namespace) -> dict[str, Any]:
     return flags | dict(getattr(args, "set", ()))
 
 
+def given_flags(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of these arguments that were typed."""
+    return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
+
+
+def given_again(args: argparse.Namespace) -> dict[str, Any]:
+    """What a run folder never imports, so that its user names it again."""
+    return given_flags(args, "model", "task", "hardware")
+
+
+def print_metrics(metrics: Metrics) -> None:
+    for name, value in metric_rows(metrics):
+        print(f"{name}: {value}")
+
+
 def add_devices(parser: argparse.ArgumentParser, *, processes: bool = False) -> None:
     """Add `--devices`, and the flags that join several processes."""
     group = parser.add_argument_group("devices")
@@ -100,3 +102,11 @@ def parse_size(text: str) -> tuple[str, float]:
     if more:
         raise argparse.ArgumentTypeError(f"write one NAME=VALUE, with a decimal point, not '{text}'")
     return name, size
+
+
+OWN_IMPERFECTIONS = {
+    "type": parse_size,
+    "metavar": "NAME=VALUE",
+    "help": "an imperfection of your own optics",
+    **LISTED,
+}
