@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from optisim.physics.numerics import matmul
+from optisim.physics.platforms import on_cpu
 
 
 @jax.custom_vjp
@@ -49,7 +50,7 @@ def convolve(x: Array, kernel: Array, strides: Any, padding: Any, **options: Any
     """`lax.conv_general_dilated` for Flax's layout, to give to `nn.Conv`."""
     options["precision"] = jax.lax.Precision.HIGHEST
     plain: Any = partial(jax.lax.conv_general_dilated, window_strides=strides, padding=padding, **options)
-    if options.pop("feature_group_count", 1) > 1:
+    if options.pop("feature_group_count", 1) > 1 or not on_cpu():
         return plain(x, kernel)
 
     def backward(inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
@@ -76,7 +77,9 @@ def pooled(maps: Float[Array, "batch height width channels"]) -> Float[Array, "b
 
 
 def convolve_and_pool(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
-    """`pooled` of a same-size convolution, as one product for each corner of the pooling window."""
+    """`pooled` of a same-size convolution, on a CPU as one product for each corner of the pooling window."""
+    if not on_cpu():
+        return pooled(convolve(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")))
     size, (batch, height, width, _channels) = len(kernel), x.shape
     framed = jnp.pad(x, [(0, 0), *[((size - 1) // 2, size // 2)] * 2, (0, 0)])
     windows = [

@@ -17,11 +17,12 @@ from optisim.layers.convolution import convolve
 from optisim.layers.ring_design import RingDesign
 from optisim.physics import microring
 from optisim.physics.numerics import matmul, require_shape, rounded, straight_through
+from optisim.physics.platforms import by_platform
 from optisim.settings import Need, setting
 
 # A calibrated weight that is further than this from its target counts as not reached.
 REACHED = 5e-4
-BANKS_AT_ONCE = 256
+BANKS_AT_ONCE = 256, 16_384  # on a CPU, and on an accelerator
 # A chip's TOML file may hold a table of this name, which is for `optisim spectrum` alone.
 SPECTRUM_TABLE = "spectrum"
 
@@ -166,7 +167,8 @@ class WeightBanks(RingDesign):
             start: Any = jnp.asarray(0), pair[1], jnp.asarray(jnp.inf, pair[1].dtype)
             return jax.lax.while_loop(lambda state: (state[0] < len(sides)) & (state[2] > REACHED), retry, start)[1]
 
-        size = -(-len(target) // -(-len(target) // BANKS_AT_ONCE))  # equal batches, so that one program serves all
+        batches = -(-len(target) // by_platform(*BANKS_AT_ONCE))
+        size = -(-len(target) // batches)  # equal ones, so that one program serves all
         rows = np.resize(np.arange(len(target)), (-(-len(target) // size), size))
         return jax.lax.map(jax.vmap(solved), (target[rows], alone[rows])).reshape(-1, self.rings)[: len(target)]
 

@@ -16,13 +16,13 @@ from jaxtyping import Array, Complex, Float, Int, PRNGKeyArray
 
 from optisim.physics.hops import Field, MatrixHop, SpectralHop
 from optisim.physics.numerics import einsum, power, pytree, static
+from optisim.physics.platforms import by_platform
 from optisim.physics.quadrature import gauss_nodes, legendre_modes
 from optisim.physics.sharding import device_count, in_parts
 from optisim.physics.waves import Wave
 
-# The numbers in the fields that are computed together. On a CPU they should stay in its cache.
-ENTRIES_AT_ONCE = {"cpu": 2**19}
-ACCELERATOR_ENTRIES = 2**25
+# The numbers in the fields that are computed together, on a CPU and on an accelerator.
+ENTRIES_AT_ONCE = 2**19, 2**25
 # A gradient that would keep more numbers than this computes the fields again instead.
 KEPT_ENTRIES = 2**25
 
@@ -97,7 +97,7 @@ class AreaSum:
         def on_device(ports: list[Array], nodes: list[Array], shared: Any) -> Array:
             start, hops, *rest = shared
             carries, count = [hop.ready() for hop in hops], len(ports[0])
-            most = max(1, ENTRIES_AT_ONCE.get(jax.default_backend(), ACCELERATOR_ENTRIES) // self.field_entries)
+            most = max(1, by_platform(*ENTRIES_AT_ONCE) // self.field_entries)
             size = -(-count // -(-count // most))
             padded = np.minimum(np.arange(count + -count % size), count - 1).reshape(-1, size)
 

@@ -15,8 +15,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float, Inexact
 
 from optisim.physics.mirror import MirrorSum, plan_mirror_sum
-from optisim.physics.numerics import einsum, power, pytree, require_shape, safe_sqrt, static, straight_through
-from optisim.physics.propagation import CHUNK_ENTRIES, Propagator, plan_dense, plan_propagation
+from optisim.physics.numerics import einsum, phasor, power, pytree, require_shape, safe_sqrt, static, straight_through
+from optisim.physics.propagation import Propagator, chunk_entries, plan_dense, plan_propagation
 from optisim.physics.waves import Wave
 
 # "incoherent": sources add as intensities and apertures as fields. "coherent": both add as fields.
@@ -117,13 +117,11 @@ def transmission_parts(phase_rad: ArrayLike, coherence: Coherence) -> tuple[Arra
     Fully incoherent light adds as intensity, so for it they are those of |exp(iφ)|².
     """
     phase = jnp.asarray(jnp.real(phase_rad), float) * (coherence != "fully-incoherent")
-    cos, sin = jnp.cos(phase), jnp.sin(phase)
-    # Dividing by one keeps XLA from recomputing the cosines and sines once for every detector.
-    one = jax.lax.stop_gradient(cos**2 + sin**2)
+    cos, sin = phasor(phase)
     if jnp.iscomplexobj(phase_rad):
         passed = jnp.exp(-jnp.imag(phase_rad) * (2 if coherence == "fully-incoherent" else 1))
         cos, sin = passed * cos, passed * sin
-    return cos / one, sin / one
+    return cos, sin
 
 
 def transfer_field(
@@ -276,7 +274,7 @@ def plane_intensity(
     require_shape("phase_rad", phase_rad, *np.shape(phase_rad)[:-1][-1:], len(plane.aperture))
     require_shape("intensity", intensity, len(plane.source))
     first, *later = jnp.atleast_2d(jax.lax.complex(*transmission_parts(phase_rad, plane.coherence)))
-    size = min(len(plane.source), 16, max(1, CHUNK_ENTRIES // len(plane.aperture)))
+    size = min(len(plane.source), 16, max(1, chunk_entries() // len(plane.aperture)))
     padding = -len(plane.source) % size
     sources = jnp.pad(plane.source, ((0, padding), (0, 0), (0, 0)), mode="edge").reshape(-1, size, 2, 3)
     weights = jnp.pad(jnp.asarray(intensity, float), (0, padding)).reshape(-1, size)

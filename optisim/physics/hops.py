@@ -17,6 +17,7 @@ from scipy.fft import fft, next_fast_len
 from scipy.interpolate import make_interp_spline
 
 from optisim.physics.numerics import einsum, pytree, static
+from optisim.physics.platforms import on_cpu
 from optisim.physics.waves import Wave
 
 Field = Complex[Array, "_ _ _ _"]
@@ -94,7 +95,7 @@ class SpectralHop:
 
         def carry(field: Array) -> Array:
             spectra = jax.lax.collapse(jnp.fft.fft2(field, table.shape[-2:]), 0, 2)
-            if len(spectra) > MOST_WRITTEN_OUT:
+            if len(spectra) > MOST_WRITTEN_OUT or not on_cpu():
                 return back(einsum("ayx,apqyx->pqyx", spectra, table))
             # XLA's CPU reduction over a leading axis is several times slower than the sum written out.
             return back(sum(spectrum * part for spectrum, part in zip(spectra, table, strict=True)))

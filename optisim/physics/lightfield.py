@@ -29,6 +29,7 @@ DARKEST = 1e-7
 SHARE_STEPS = 63
 # The points across a pixel over which G is averaged.
 GAIN_POINTS = 16
+SHORTEST_STRETCH = 20
 
 
 @dataclass(frozen=True)
@@ -74,12 +75,20 @@ class Bench:
 
         return np.stack([along_x(np.add.outer(dy_cells, [dy])) for dy in aside], axis=-1) @ weight
 
+    def gain_by_offset(self) -> np.ndarray:
+        """G by pair of columns, and by how many rows the detector lies past the source, from 1 − side on.
+
+        It is scaled so that a detector reads at most 1 with all sources on and all cells open.
+        """
+        offsets = np.arange(self.side)
+        gain, apart = self.gain(offsets[:, None], offsets), np.abs(offsets[:, None] - offsets)
+        sources_at = (apart[..., None] == offsets).sum(axis=1)  # each offset, from each row or column of detectors
+        gain /= (sources_at @ gain @ sources_at.T).max()
+        return gain.T[np.ix_(apart.ravel(), np.abs(np.arange(1 - self.side, self.side)))]
+
     def ray_gain(self) -> np.ndarray:
-        """G for every ray, scaled so that a detector reads at most 1 with all sources on and all cells open."""
-        source, detector = self.pairs()
-        apart, offsets = np.abs(detector - source).astype(int), np.arange(self.side)
-        gain = self.gain(offsets[:, None], offsets)[np.ix_(apart, apart)]
-        return gain / gain.reshape((self.side,) * 4).sum(axis=(0, 2)).max()
+        """The same for every ray."""
+        return self.gain_by_offset().T[_row_offsets(self.side)]
 
     def panel_depths(self, panels: int) -> np.ndarray:
         """Evenly spaced planes, as fractions of the way from the sources to the detectors."""
@@ -94,7 +103,7 @@ class Bench:
         """The factor that turns T into a fraction of the polarised power that a Lambertian source emits in its cone."""
         on_axis = (self.pitch_um / self.depth_um) ** 2 / (np.pi * np.sin(self.field_of_view_rad / 2) ** 2)
         straight = self.gain(np.zeros(1), np.zeros(1))[0]
-        return float(on_axis * (self.pixel_fill or 1) ** 2 * straight / self.ray_gain().max())
+        return float(on_axis * (self.pixel_fill or 1) ** 2 * straight / self.gain_by_offset().max())
 
     def panel_neurons(self, panels: int) -> np.ndarray:
         shape = (self.side, self.side)
@@ -112,6 +121,11 @@ class Bench:
         return rng.uniform([-edge, -edge, self.depth_um / 4], [edge, edge, 3 * self.depth_um / 4], (count, 3))
 
 
+def _row_offsets(side: int) -> np.ndarray:
+    """Each pair of rows' column in `Bench.gain_by_offset`."""
+    return (side - 1 + np.arange(side) - np.arange(side)[:, None]).ravel()
+
+
 @pytree
 class Panels:
     """Regular panels, as the cells on each path along y and x, and the `bundles` that share their light between paths.
@@ -119,7 +133,7 @@ class Panels:
     Without bundles each pair is one path: a ray one cell wide, which shares its light between the cells it overlaps.
     """
 
-    first_row_gain: Float[Array, "side pairs"]
+    gain_by_offset: Float[Array, "pairs offsets"]
     in_y: Float[Array, "panels paths side"]
     in_x: Float[Array, "panels paths side"]
     leakage: float = static()
@@ -128,9 +142,7 @@ class Panels:
 
     @property
     def gain(self) -> Float[Array, "pairs pairs"]:
-        """G. Every row of sources has the first row's, by its distance from the detectors' row."""
-        rows = np.arange(len(self.first_row_gain))
-        return jnp.asarray(self.first_row_gain)[split(np.abs(rows[:, None] - rows).ravel())]
+        return jnp.asarray(self.gain_by_offset).T[split(_row_offsets(self.in_y.shape[-1]))]
 
     @property
     def control_shape(self) -> tuple[int, ...]:
@@ -203,12 +215,12 @@ def sample_panel(
     return matmul(in_y, matmul(values, jnp.transpose(in_x)))
 
 
-def _paths(bench: Bench, crossing_cells: Array | np.ndarray) -> tuple[Array, Bundles | None]:
+def _paths(bench: Bench, crossing_cells: Array | np.ndarray, stretch: int = 0) -> tuple[Array, Bundles | None]:
     """Along one axis, each path's weights on each panel's cells, and the bundles if the pixels have a width."""
     if not bench.pixel_fill:
         return crossing_weights(crossing_cells, bench.side), None
     index, depths = crossing_cells + (bench.side - 1) / 2, bench.panel_depths(len(crossing_cells))
-    cells, bundles = plan_bundles(index, depths, bench.pixel_fill, bench.side)
+    cells, bundles = plan_bundles(index, depths, bench.pixel_fill, bench.side, stretch or bench.side)
     return jnp.asarray(cells[..., None] == np.arange(bench.side), float), bundles
 
 
@@ -228,8 +240,11 @@ def plan_panels(bench: Bench, panels: int, *, leakage: float = 0.0, shared_polar
     if panels < 1:
         raise ValueError(f"panels must be at least 1, not {panels}")
     weights, bundles = _paths(bench, bench.crossings(panels))
-    both = (bundles, bundles) if bundles else None
-    return Panels(jnp.asarray(bench.ray_gain()[: bench.side]), weights, weights, leakage, shared_polarizers, both)
+    # Along x, a stretch of detectors reaches fewer paths than all of them, which saves most of a wide array's work.
+    stretch = next((n for n in range(SHORTEST_STRETCH, bench.side) if bench.side % n == 0), 0)
+    in_x = _paths(bench, bench.crossings(panels), stretch)[1] if stretch else bundles
+    both = (bundles, in_x) if bundles and in_x else None
+    return Panels(jnp.asarray(bench.gain_by_offset()), weights, weights, leakage, shared_polarizers, both)
 
 
 def shifted_panels(array: Panels, bench: Bench, shift_um: Float[Array, "panels 2"]) -> Panels:

@@ -1,6 +1,7 @@
 """Arithmetic that every physics module needs to get right."""
 
 import dataclasses
+import math
 from functools import partial
 from types import EllipsisType
 from typing import Any, TypeVar, dataclass_transform
@@ -10,7 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
+from optisim.physics.platforms import on_cpu
+
 T = TypeVar("T")
+# They add up to π, and the first two multiply by a whole number without rounding (Cody and Waite).
+PI_PARTS = 3.140625, 2029 / 2**21, np.pi - 3.140625 - 2029 / 2**21
 
 # The default precision is TF32 on GPUs and bf16 on TPUs, which ruins the difference of two close rails.
 einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
@@ -56,6 +61,36 @@ def require_shape(name: str, array: Any, *shape: int | EllipsisType) -> None:
 def power(field: Array) -> Array:
     """|field|², with a finite gradient at zero."""
     return field.real**2 + field.imag**2
+
+
+@jax.custom_jvp
+def phasor(phase_rad: Array) -> tuple[Array, Array]:
+    """The cosine and the sine, computed once however often they are used."""
+    if not on_cpu():
+        return jnp.cos(phase_rad), jnp.sin(phase_rad)
+    cos, sin = _by_series(phase_rad) if phase_rad.dtype == np.float32 else (jnp.cos(phase_rad), jnp.sin(phase_rad))
+    # XLA would repeat them inside every use, such as for each detector, but it does not repeat a division.
+    one = cos**2 + sin**2
+    return cos / one, sin / one
+
+
+@phasor.defjvp
+def _phasor_gradient(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    cos, sin = phasor(*primals)
+    return (cos, sin), (-sin * tangents[0], cos * tangents[0])
+
+
+def _by_series(phase_rad: Array) -> tuple[Array, Array]:
+    """Within 2e-7. On a CPU, XLA takes its own sines one at a time, and these eight or sixteen at once."""
+    half_turns = jnp.round(phase_rad * (1 / np.pi))
+    rest = phase_rad
+    for part in PI_PARTS:
+        rest = rest - half_turns * part
+    rest, sign = jnp.clip(rest, -2, 2), 1 - 2 * jnp.abs(half_turns - 2 * jnp.round(half_turns / 2))
+    cos = sinc = jnp.zeros_like(rest)
+    for order in range(12, -1, -2):
+        cos, sinc = 1 / math.factorial(order) - rest**2 * cos, 1 / math.factorial(order + 1) - rest**2 * sinc
+    return sign * cos, sign * rest * sinc
 
 
 def safe_sqrt(value: ArrayLike) -> Array:

@@ -15,12 +15,13 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
 
 from optisim.physics.bitstreams import ONES, Stream, pack, random_words, share_of, unpack, used_bits, word_count
+from optisim.physics.platforms import by_platform, on_cpu
 from optisim.physics.sharding import split_map
 
 Grids = UInt32[Array, "rows columns lanes"]
 Offsets = list[tuple[int, int]]
-# Words in a chunk of grids: few enough to stay in the cache, and each chunk stops when its own trials are done.
-CHUNK_WORDS = 2**15
+# Words in a chunk of grids, on a CPU and on an accelerator. Each chunk stops when its own trials are done.
+CHUNK_WORDS = 2**15, 2**23
 MAX_EXACT_CELLS = 25
 
 
@@ -33,6 +34,8 @@ def neighbourhood(connectivity: int, reach: int = 1) -> Offsets:
 
 
 def _any(words: Iterable[Array]) -> Array:
+    if isinstance(words, jax.Array) and not on_cpu():
+        return jnp.bitwise_or.reduce(words)
     # Written out, because XLA's bitwise reductions are slow on a CPU.
     return reduce(operator.or_, words)
 
@@ -103,7 +106,7 @@ def _pivots(lit: Grids, connectivity: int, reach: int) -> tuple[Array, Grids]:
 
 
 def _lanes(rows: int, columns: int) -> int:
-    return max(8, CHUNK_WORDS // (rows * columns) // 8 * 8)
+    return max(8, by_platform(*CHUNK_WORDS) // (rows * columns) // 8 * 8)
 
 
 def _in_chunks(array: Array, size: int) -> Array:

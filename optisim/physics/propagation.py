@@ -10,13 +10,18 @@ from scipy.fft import fft2, next_fast_len
 
 from optisim.physics.grids import Axis, Grid, common_period, find_grid
 from optisim.physics.numerics import einsum, matmul, pytree, static
+from optisim.physics.platforms import by_platform
 from optisim.physics.waves import Wave
 
 # A table of more entries than this is not stored: the dense sum then recomputes it, chunk by chunk.
 TABLE_ENTRIES = 160_000_000
-CHUNK_ENTRIES = 2**20
 # Points further than this many wavelengths from a grid's sites do not count as lying on it.
 GRID_TOLERANCE = 1e-7
+
+
+def chunk_entries() -> int:
+    """The entries of a table that are computed at once."""
+    return by_platform(2**20, 2**24)
 
 
 @pytree
@@ -58,7 +63,7 @@ class ChunkedPropagator:
     gain: Float[Array, ""]
 
     def __call__(self, field: Complex[Array, "fields origins"]) -> Complex[Array, "fields targets"]:
-        size = min(len(self.origin), max(1, CHUNK_ENTRIES // len(self.target)))
+        size = min(len(self.origin), max(1, chunk_entries() // len(self.target)))
         padding = -len(self.origin) % size
         origins = jnp.pad(self.origin, ((0, padding), (0, 0), (0, 0)), mode="edge").reshape(-1, size, 2, 3)
         fields = jnp.pad(field, ((0, 0), (0, padding))).reshape(len(field), -1, size).swapaxes(0, 1)

@@ -82,6 +82,12 @@ def speckle_contrast(*cycles: float) -> float:
     return float(np.sqrt(POWER @ _response(SHARES, cycles) ** 2))
 
 
+def mean_square_frequency(*cycles: float) -> float:
+    """Of the speckle that is left after those means, as a share of B²."""
+    left = POWER * _response(SHARES, cycles) ** 2
+    return float(left @ SHARES**2 / left.sum())
+
+
 def sampling_rate(error: float, *cycles: float) -> float:
     """The evenly spaced samples to each 1/B that `lattice_weights` needs, for boxes that are `cycles` / B wide.
 

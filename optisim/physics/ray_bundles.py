@@ -22,13 +22,16 @@ NEGLIGIBLE = 1e-6
 
 @pytree
 class Bundles:
-    """Each bundle as shares of a few paths. A path is one cell of each panel, and many bundles have it in common."""
+    """Each bundle as shares of a few paths. A path is one cell of each panel, and many bundles have it in common.
 
-    path: Int[Array, "sources reached"]
-    share: Float[Array, "sources detectors reached"]
+    A group is the bundles from one source to all detectors, or to a stretch of them.
+    """
+
+    path: Int[Array, "groups reached"]
+    share: Float[Array, "groups detectors reached"]
 
     def mean(self, per_path: Float[Array, "paths columns"]) -> Float[Array, "pairs columns"]:
-        """The mean over each bundle's rays. A source reaches few paths, so it needs only a small matrix product."""
+        """The mean over each bundle's rays. A group reaches few paths, so it needs only a small matrix product."""
         reached = per_path.at[self.path].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return matmul(self.share, reached).reshape(-1, per_path.shape[1])
 
@@ -53,7 +56,7 @@ def as_interpolated(index: Any, depth: float, fill: float) -> Any:
 
 
 def plan_bundles(
-    index: Float[Array | np.ndarray, "panels pairs"], depths: np.ndarray, fill: float, side: int
+    index: Float[Array | np.ndarray, "panels pairs"], depths: np.ndarray, fill: float, side: int, stretch: int
 ) -> tuple[Int[Array | np.ndarray, "panels paths"], Bundles]:
     """Divide bundles into paths through panels of `side` cells. Rays that miss a panel's cells are lost.
 
@@ -63,6 +66,7 @@ def plan_bundles(
       depths: of the panels, as fractions of the way from the sources to the detectors.
       fill: the pixels' width.
       side: the number of cells along a panel.
+      stretch: the detectors in a group, which must divide `side`.
 
     Returns:
       Each path's cell in each panel, and the bundles.
@@ -76,9 +80,9 @@ def plan_bundles(
     most_paths, most_reached = _most_paths(depths, side)
     size = {} if xp is np else {"size": most_paths}
     paths, path = xp.unique(cells.reshape(len(depths), -1), axis=1, return_inverse=True, **size)
-    path, share = (table.reshape(-1, side, side).transpose(1, 2, 0) for table in (path, share))
+    path, share = (table.reshape(-1, side**2 // stretch, stretch).transpose(1, 2, 0) for table in (path, share))
     if xp is np:
-        own = [np.unique(of_source) for of_source in path]
+        own = [np.unique(of_group) for of_group in path]
         reached: Any = np.stack([np.pad(row, (0, max(map(len, own)) - len(row)), constant_values=-1) for row in own])
     else:
         reached = jax.vmap(partial(jnp.unique, size=most_reached, fill_value=-1))(path)

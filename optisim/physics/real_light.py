@@ -11,18 +11,19 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Complex, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Complex, Float, PRNGKeyArray, PyTree
 
 from optisim.physics.area_sum import AreaSum, Crossing
 from optisim.physics.freespace import FreeSpace
 from optisim.physics.numerics import pytree, require_shape, static
-from optisim.physics.point_spread import PointSpread, Transform, small_angles
+from optisim.physics.point_spread import FocusedTransform, PointSpread, Transform
 from optisim.physics.quadrature import gauss_count
 from optisim.physics.sampling import Request, Sampling
+from optisim.physics.small_angles import small_angles
 from optisim.physics.spectrum import Spectrum
 
-# The relative error allowed to each approximation, in a test and in training.
-EXACT_ERROR, TRAINING_ERROR = 2e-3, 2e-2
+# The relative error allowed to each approximation: in a test, in training, and in a picture.
+EXACT_ERROR, TRAINING_ERROR, ROUGH_ERROR = 2e-3, 2e-2, 0.2
 # A misaligned stack is planned in this many directions, and each draw takes one.
 DIRECTIONS = 8
 MOST_WAVELENGTHS = 1500
@@ -43,7 +44,7 @@ class LightPlan:
     """
 
     shared: AreaSum | PointSpread
-    tables: Crossing | Transform
+    tables: Crossing | Transform | FocusedTransform
     wavelength_um: Float[Array, " wavelengths"]
     weight: Float[Array, " wavelengths"]
     wavelengths_drawn: int = static()
@@ -71,14 +72,20 @@ class Planner:
         *,
         samples: int = 0,
         wavelengths: int = 0,
-        method: Literal["auto", "exact"] = "auto",
+        method: Literal["auto", "exact", "rough"] = "auto",
         **request: Any,
     ) -> None:
         if not space.point_apertures:  # points make no claim to conserve light
             space.check_scalar(float(spectrum.wavelength_um.max()))
         self.space, self.sampled, shortest_um = space, samples > 0, float(spectrum.wavelength_um.min())
+        self.request = asked = Request(TRAINING_ERROR if self.sampled else EXACT_ERROR, samples, **request)
+        small, tolerated = None, ROUGH_ERROR if method == "rough" else asked.error
+        if space.layers == 1 and asked == Request(asked.error, samples) and method != "exact":
+            small = small_angles(space, shortest_um, asked.error, training=self.sampled, tolerated=tolerated)
+
         # The intensity repeats along 1/λ no faster than the paths differ, to which each mask adds up to a wavelength.
-        cycles = spectrum.span_per_um * (space.path_spread_um() + space.layers * spectrum.wavelength_um.max())
+        spread_um = space.path_spread_um() * (small.coherent_share if small else 1)
+        cycles = spectrum.span_per_um * (spread_um + space.layers * spectrum.wavelength_um.max())
         count = gauss_count(cycles, EXACT_ERROR) + 1 + wavelengths
         if min(count, len(spectrum.weight)) > MOST_WAVELENGTHS:
             raise ValueError(f"this bench would need over {MOST_WAVELENGTHS:,} wavelengths: narrow its spectrum")
@@ -86,9 +93,6 @@ class Planner:
         self.spectrum = spectrum.gauss_rule(count + self.sampled)
         self.wavelengths_drawn = min(len(self.spectrum.weight), (wavelengths or 3) if self.sampled else count)
 
-        self.request = asked = Request(TRAINING_ERROR if self.sampled else EXACT_ERROR, samples, **request)
-        may_be_small = space.layers == 1 and asked == Request(asked.error, samples) and method == "auto"
-        small = small_angles(space, shortest_um, asked.error, training=self.sampled) if may_be_small else None
         self.sums = small or Sampling(space, shortest_um, asked)
         self.cost, self.fields = self.wavelengths_drawn * self.sums.cost, self.wavelengths_drawn * self.sums.fields
         angle = np.linspace(0, 2 * np.pi, DIRECTIONS if space.misalignment_um else 1, endpoint=False)
@@ -130,7 +134,8 @@ def plan_light(space: FreeSpace, spectrum: Spectrum, *, reference_um: float | No
       reference_um: λ₀, the wavelength for `absolute_gain`. By default it is the spectrum's mean.
       **choices: `samples` above 0 makes a cheap plan for training. Each call then draws so many points along each side
         of a detector, and `wavelengths` (3) of the spectrum, without bias. `method="exact"` never takes the small-angle
-        path, which is otherwise taken if its error is under 1%. `moving_apertures` and `moving_detectors` allow
+        path, which is otherwise taken if its error is under 1%, or up to 2% for training and 20% if it is
+        "rough". `moving_apertures` and `moving_detectors` allow
         displacements. `reads="field"` plans for `source_fields`.
 
     Returns:
@@ -169,11 +174,14 @@ def transfer_matrix(
     at_wavelength, chosen = _calls(plan, masks, key, False, **moves)
     first = jax.tree.map(lambda each: each[0], chosen)
     if len(chosen[0]) == 1:
-        total = first[1] * at_wavelength(first[0])
+        total = jax.tree.map(lambda light: first[1] * light, at_wavelength(first[0]))
     else:
         again = at_wavelength if plan.sampled else jax.checkpoint(at_wavelength)
-        empty = jnp.zeros_like(jax.eval_shape(at_wavelength, first[0]))
-        total = jax.lax.scan(lambda total, each: (total + each[1] * again(each[0]), None), empty, chosen)[0]
+
+        def add(total: PyTree, each: tuple[Array, Array]) -> tuple[PyTree, None]:
+            return jax.tree.map(lambda sum, light: sum + each[1] * light, total, again(each[0])), None
+
+        total = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, jax.eval_shape(at_wavelength, first[0])), chosen)[0]
     return jnp.maximum(plan.shared.finish(total), 0)
 
 
@@ -198,7 +206,7 @@ def _calls(
     direction: Any = 0,
     aperture_move_um: Any = None,
     detector_move_um: Any = None,
-) -> tuple[Callable[[Array], Array], tuple[Array, Array]]:
+) -> tuple[Callable[[Array], PyTree], tuple[Array, Array]]:
     """The sum at the wavelength of an index, and the indices and weights of the wavelengths in use."""
     if plan.sampled and key is None:
         raise ValueError("a plan with samples needs a key")
@@ -209,7 +217,7 @@ def _calls(
         raise ValueError('source_fields takes a plan with reads="field", and transfer_matrix any other')
     spectrum_key, points_key = jax.random.split(jax.random.key(0) if key is None else key)
 
-    def at_wavelength(index: Array) -> Array:
+    def at_wavelength(index: Array) -> PyTree:
         transmission = jnp.asarray(masks(plan.wavelength_um[index]) if callable(masks) else masks, complex)
         require_shape("masks", transmission, len(transmission), *plan.shape)
         tables: Any = jax.tree.map(lambda table: table[direction, index], plan.tables)

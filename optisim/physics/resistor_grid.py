@@ -15,8 +15,9 @@ from scipy.special import expit
 
 from optisim.physics.bitstreams import Stream, pack, unpack
 from optisim.physics.numerics import matmul
+from optisim.physics.platforms import by_platform
 
-TRIALS_AT_ONCE = 1024
+TRIALS_AT_ONCE = 2**10, 2**17  # on a CPU, and on an accelerator
 
 
 def grid_current(lit: ArrayLike, contrast: ArrayLike) -> Float[Array, "..."]:
@@ -80,7 +81,7 @@ def analog_neuron(cells: Stream, contrast: ArrayLike, threshold: ArrayLike) -> S
     """
     trials = jnp.moveaxis(unpack(cells), -1, -3)
     flat = trials.reshape(-1, *trials.shape[-2:])
-    current = jax.lax.map(partial(grid_current, contrast=contrast), flat, batch_size=TRIALS_AT_ONCE)
+    current = jax.lax.map(partial(grid_current, contrast=contrast), flat, batch_size=by_platform(*TRIALS_AT_ONCE))
     return pack(current.reshape(trials.shape[:-2]) > threshold)
 
 

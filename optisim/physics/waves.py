@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float
 
+from optisim.physics.numerics import phasor
+
 
 @dataclass(frozen=True)
 class Wave:
@@ -76,7 +78,7 @@ class Wave:
         angle = 2 * jnp.pi * (cycles - jnp.round(cycles)) * self.has_phase
         cosine = jnp.abs(offsets[2][0]) / distance
         amplitude = cosine**self.obliquity / (distance * self.wavelength_um) ** self.falloff
-        return jax.lax.complex(amplitude * jnp.cos(angle), amplitude * jnp.sin(angle))
+        return jax.lax.complex(*(amplitude * part for part in phasor(angle)))
 
 
 def _exact_sum(a: Array, b: Array) -> tuple[Array, Array]:

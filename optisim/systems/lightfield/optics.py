@@ -18,9 +18,8 @@ from optisim.hardware.view import View
 from optisim.layers.conditions import Call
 from optisim.layers.lightfield import each_colour, starting_controls
 from optisim.layers.optics import PHOTONS, Imperfection, Optics, Writer
-from optisim.physics import lightfield
+from optisim.physics import lightfield, source_rows
 from optisim.physics.numerics import is_on, matmul, rounded, salted, stuck
-from optisim.physics.sharding import split
 from optisim.systems.lightfield import registration
 from optisim.systems.lightfield.drive import picture_writers, through_lut
 from optisim.systems.lightfield.pictures import neuron_array
@@ -69,6 +68,10 @@ class LightFieldOptics(Optics):
     def training_bytes(self, batch_size: int) -> float:
         """Peak memory: a few arrays over all rays for each layer and channel, and a loose array's ray crossings."""
         config = self.settings
+        if config.panels and source_rows.is_by_rows(config.image_side) and not config.hardware:
+            paths = 8 if config.pixel_fill and config.misalignment_um and config.panels > 2 else 1
+            for_each_pixel = 40 * batch_size * self.colours * config.layers + 200 * paths * config.image_side
+            return float(config.image_side) ** 2 * for_each_pixel
         for_each_ray = 50 + 24 * self.colours * config.layers / processes() + 200 * bool(config.hardware)
         if config.pixel_fill and config.misalignment_um and config.panels > 2:
             for_each_ray += 110 * self.colours * config.layers  # room for every path that the moving panels could make
@@ -113,7 +116,8 @@ class LightFieldOptics(Optics):
     def _as_driven(self, controls: Array) -> Array:
         return through_lut(lut, controls)[1] if (lut := self.current.lut) else controls
 
-    def _imperfect_transfer(self, controls: Array) -> Array:
+    def _as_built(self, controls: Array) -> tuple[lightfield.NeuronArray, Array]:
+        """One draw of the imperfect array, and of its controls."""
         array, config, (placing, sticking, _) = self.tables, self.current, jax.random.split(self.key, 3)
         if config.panels and is_on(shift_um := self.size("misalignment_um")):
             angle = jax.random.uniform(placing, (config.panels,), maxval=2 * jnp.pi)
@@ -123,20 +127,19 @@ class LightFieldOptics(Optics):
         if is_on(bits := self.size("drive_bits")):
             controls = rounded(controls, 1 / (2.0**bits - 1))
         controls = stuck(sticking, controls, self.size("stuck_fraction"), 0, 1)
-        return lightfield.transfer_matrix(array, self._as_driven(controls))
+        return array, self._as_driven(controls)
 
-    def _through(self, transfer: Callable[[Array], Array], inputs: Array, controls: Array) -> Array:
+    def _through(self, device: Callable[[Array], tuple[Any, Array]], inputs: Array, controls: Array) -> Array:
         def shine(colour: int, images: Array, controls: Array) -> Array:
-            # Sharded by source, as the matrix is, so that no compute device holds the whole matrix.
-            return matmul(split(images.reshape(len(images), -1), 1), transfer(controls)).reshape(images.shape)
+            return source_rows.frames(*device(controls), images.reshape(len(images), -1)).reshape(images.shape)
 
         return each_colour(shine, self.colours, inputs, controls)
 
     def light(self, inputs: Array, controls: Array) -> Array:
-        return self._through(self.transfer, inputs, controls)
+        return self._through(lambda controls: (self.tables, self._as_driven(controls)), inputs, controls)
 
     def simulate(self, inputs: Array, controls: Array) -> Array:
-        return self._through(self._imperfect_transfer, inputs, controls)
+        return self._through(self._as_built, inputs, controls)
 
     def weighted_sums(self, inputs: Array, controls: Array, weights: Float[Array, "*frame sums"]) -> Array | None:
         """`frames @ weights` without forming the frames, or None if they are needed. The last sum is their mean."""
@@ -150,7 +153,7 @@ class LightFieldOptics(Optics):
             return None
 
         def shine(colour: int, images: Array, controls: Array, weights: Array) -> Array:
-            folded = matmul(self._imperfect_transfer(controls), weights.reshape(len(weights), -1).T)
+            folded = source_rows.weighted_sums(*self._as_built(controls), weights.reshape(len(weights), -1).T)
             return matmul(images.reshape(len(images), -1), folded)
 
         sums = each_colour(shine, self.colours, inputs, controls, jnp.moveaxis(weights, -1, 0))

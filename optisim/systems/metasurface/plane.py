@@ -54,7 +54,7 @@ def _from_points(layout: Layout, design: Any, lit: np.ndarray, brightness: np.nd
 def _from_areas(layout: Layout, design: Any, lit: np.ndarray, brightness: np.ndarray, width_um: float) -> Any:
     config, side = layout.config, AREA_PIXELS
     is_coherent, is_real = config.coherence == "coherent", config.coherence == "fully-incoherent"
-    choices: dict[str, Any] = {"samples": 1, "moving_apertures": config.train_apertures}
+    choices: dict[str, Any] = {"samples": 1, "method": "rough", "moving_apertures": config.train_apertures}
     choices["reads"] = "field" if is_coherent else "real" if is_real else "intensity"
 
     def planned(lit: np.ndarray) -> real_light.Planner:

@@ -16,7 +16,7 @@ from optisim.hardware.protocol import Shapes
 from optisim.hardware.registration import Binned, PlaneMap, fit_map
 from optisim.hardware.view import View, mean_over
 from optisim.physics.grids import centred
-from optisim.physics.point_spread import MOST_SEPARATE
+from optisim.physics.small_angles import MOST_SEPARATE
 from optisim.systems.metasurface.hardware.steering import Steering
 from optisim.systems.metasurface.layout import Layout
 

@@ -21,7 +21,7 @@ from optisim.hardware.record import Capture
 from optisim.hardware.surrogate import Surrogate, ceiling_of, cubic_weights, piecewise_linear, sensor_frames
 from optisim.physics import real_light
 from optisim.physics.grids import centred
-from optisim.physics.numerics import einsum, matmul
+from optisim.physics.numerics import einsum, matmul, phasor
 from optisim.physics.quadrature import legendre_modes
 from optisim.physics.regions import pixels, rectangles
 from optisim.systems.metasurface.areas import on_grid
@@ -194,7 +194,7 @@ class BenchSurrogate(Surrogate):
         pupil *= on_grid(self.layout, jnp.ones_like(controls))
 
         def at(ratio: Array) -> Complex[Array, "rows columns"]:
-            field = flat = amplitude * jax.lax.complex(jnp.cos(ratio * phase), jnp.sin(ratio * phase))
+            field = flat = amplitude * jax.lax.complex(*phasor(ratio * phase))
             for axis, slope in enumerate(slopes):
                 for step in (1, 2):
                     before, after = _neighbours(slope * flat, axis, step)
