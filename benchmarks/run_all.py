@@ -10,7 +10,9 @@ from pathlib import Path
 BENCHMARKS = (
     "precision",
     "metasurface_step",
+    "modulator_step",
     "metasurface_scale",
+    "large_benches",
     "pillar_mask",
     "lightfield_step",
     "microring_bank",
@@ -18,7 +20,9 @@ BENCHMARKS = (
     "nonnegative_inference",
     "percolation_rate",
     "size_scaling",
+    "waiting",
 )
+PEERS = {"metasurface_step": ("torch", "chromatix"), "modulator_step": ("chromatix",), "microring_bank": ("sax",)}
 
 
 def run(name, flags):
@@ -36,19 +40,17 @@ def main():
     parser.add_argument("--to", type=Path, default=Path("runs/benchmarks.json"), help="[runs/benchmarks.json]")
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=BENCHMARKS)
     parser.add_argument("--torch-python", help="a Python that has TorchOptics, to compare with it")
+    parser.add_argument("--chromatix-python", help="a Python that has Chromatix and this JAX, to compare with it")
     parser.add_argument("--sax-python", help="a Python that has SAX, to compare with it")
     parser.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
     args = parser.parse_args()
     if args.to.exists() and not args.overwrite:
         parser.error(f"{args.to} exists: choose another --to, or pass --overwrite")
-    flags = {
-        "metasurface_step": ["--torch-python", args.torch_python] if args.torch_python else [],
-        "microring_bank": ["--sax-python", args.sax_python] if args.sax_python else [],
-    }
+    given = {peer: python for peer in ("torch", "chromatix", "sax") if (python := getattr(args, f"{peer}_python"))}
     args.to.parent.mkdir(parents=True, exist_ok=True)
     about, results = {}, {}
     for name in args.only:
-        results[name] = run(name, flags.get(name, []))
+        results[name] = run(name, [f"--{peer}-python={given[peer]}" for peer in PEERS.get(name, ()) if peer in given])
         about |= {key: results[name].pop(key) for key in ("hardware", "jax") if key in results[name]}
         args.to.write_text(json.dumps(about | results, indent=2) + "\n")
     print(args.to.read_text(), end="")

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from steps import first_problem, step_bytes, step_timer, trainer_and_model
 from timing import report, side_by_side
+from work import against_limit, step_work
 
 import optisim
 from optisim.output import figures
@@ -49,12 +50,16 @@ SIZES = {
 def measured(problem_of, unit, sizes):
     problems = {size: problem_of(size) for size in sizes}
     timers = {size: step_timer(problem, max(2, 10 * sizes[1] // size)) for size, problem in problems.items()}
+    times = side_by_side(timers, rounds=3)
+    work = {size: against_limit(step_work(problem), times[size]) for size, problem in problems.items()}
     curves = {
-        "step_ms": [1e3 * time for time in side_by_side(timers, rounds=3).values()],
+        "step_ms": [1e3 * time for time in times.values()],
         "memory_mb": [step_bytes(problem) / 1e6 for problem in problems.values()],
     }
     jax.clear_caches()
-    found = {"unit": unit, "sizes": sizes} | {name: np.round(values, 1).tolist() for name, values in curves.items()}
+    found = {"unit": unit, "sizes": sizes, "work": work} | {
+        name: np.round(values, 1).tolist() for name, values in curves.items()
+    }
     # Fitted from the usual size up: below it, fixed costs hide the law.
     return found | {
         f"{name}_exponent": round(np.polyfit(np.log(sizes[1:]), np.log(values[1:]), 1)[0], 2)

@@ -34,8 +34,8 @@ def side_by_side(contenders: Mapping[str, Callable[[], float]], rounds: int = 9)
 class Peer:
     """A script in another environment, which answers each line with a line of JSON."""
 
-    def __init__(self, python: str, script: str) -> None:
-        command = [python, str(Path(__file__).with_name(script))]
+    def __init__(self, python: str, script: str, *arguments: object) -> None:
+        command = [python, str(Path(__file__).with_name(script)), *map(str, arguments)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def ask(self, request: str):

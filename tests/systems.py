@@ -4,7 +4,9 @@ from optisim.learning.config import Config
 from optisim.learning.model import trainer_for
 from optisim.runs.building import build
 
-FIVE = {name: Config.of_system(name) for name in ("metasurface", "lightfield", "microring", "nonnegative", "percolation")}
+FIVE = {
+    name: Config.of_system(name) for name in ("metasurface", "lightfield", "microring", "nonnegative", "percolation")
+}
 
 
 def first_problem(config):

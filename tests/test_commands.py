@@ -38,7 +38,7 @@ def same_params(a, b):
 def test_a_run_learns_and_holds_what_is_promised(run, cli):
     metrics = json.loads((run.path / "metrics.json").read_text())
     assert metrics["test_accuracy"] > 0.75
-    assert (metrics["train_size"], metrics["test_size"], metrics["format_version"]) == (900, 200, 3)
+    assert (metrics["train_size"], metrics["test_size"], metrics["format_version"]) == (900, 200, 4)
     for name in ("phase_map", "detector_plane", "side_view", "training_curve", "confusion_matrix"):
         with Image.open(run.path / f"{name}.png") as picture:
             assert np.asarray(picture).std() > 10

@@ -9,46 +9,60 @@ It is the same convolution as the FFT's, arranged so that a processor does it as
 3. Along the rows, each frequency is one small dense product.
 """
 
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float, Int
 
 from optisim.physics.grids import Grid, centred, common_period, find_grid
-from optisim.physics.numerics import einsum, pytree
+from optisim.physics.numerics import einsum, pytree, static, stored, taken
+from optisim.physics.platforms import on_cpu
 from optisim.physics.propagation import GRID_TOLERANCE, TABLE_ENTRIES
 from optisim.physics.waves import Wave
 
 # Matrix products cost the image's side where the FFT costs its logarithm; past this the FFT wins.
 MAX_IMAGE_SIDE = 64
+MOST_WRITTEN_OUT = 40
 
 
 @pytree
 class MirrorSum:
     """Tables for the sum over apertures. Lists of four hold the mirror images, lists of two the parities."""
 
-    aperture_index: Int[Array, "4 rows columns"]
-    # The detectors' fields (real parts, then imaginary) that multiply cos φ and that multiply sin φ.
-    outgoing: list[tuple[Float[Array, "rows 2 detectors columns"], Float[Array, "rows 2 detectors columns"]]]
+    aperture_index: Int[Array, " sites"] | None  # None if the apertures fill their grid row by row
+    # The real and imaginary parts of the detectors' fields.
+    outgoing: list[tuple[Float[Array, "rows detectors columns"], Float[Array, "rows detectors columns"]]]
     analysis: list[Float[Array, "frequencies rows"]]
     kernel: list[Float[Array, "frequencies columns half_width_parts"]]
     synthesis: list[Float[Array, "half_height frequencies"]]
     source_index: Int[Array, " sources"]
+    width: int = static()
+    subgrids: int = static()
 
     def __call__(
         self, cos: Float[Array, "surfaces apertures"], sin: Float[Array, "surfaces apertures"]
     ) -> Complex[Array, "surfaces detectors sources"]:
+        if not on_cpu():
+            return jax.vmap(self._one_surface)(cos, sin)
         # One surface at a time stays in the processor's cache.
         return jax.lax.map(lambda parts: self._one_surface(*parts), (cos, sin))
 
     def _one_surface(self, cos: Array, sin: Array) -> Array:
-        images = [
-            _modulate(cos[index], sin[index], *(jax.lax.collapse(part, 1, 3) for part in fields))
-            for index, fields in zip(self.aperture_index, self.outgoing, strict=True)
-        ]
-        parities = [self._convolve(field, *divmod(i, 2)) for i, field in enumerate(_butterfly(images))]
+        modulate = _modulate_on_cpu if on_cpu() else _modulate
+        images = map(modulate, self._images(cos), self._images(sin), *zip(*self.outgoing, strict=True))
+        fields = zip(*map(_butterfly, zip(*images, strict=True)), strict=True)
+        parities = [self._convolve(jnp.concatenate(parts, axis=1), *divmod(i, 2)) for i, parts in enumerate(fields)]
         quadrants = jnp.stack(_butterfly(parities))  # (4, half height, detectors, half width)
         return quadrants.transpose(2, 0, 1, 3).reshape(quadrants.shape[2], -1)[:, self.source_index]
+
+    def _images(self, values: Array) -> list[Array]:
+        grid = values if self.aperture_index is None else taken(values, self.aperture_index)
+        return stored(_mirror_images(grid.reshape(-1, self.width), self.subgrids))
 
     def _convolve(self, field: Array, odd_y: int, odd_x: int) -> Array:
         rows, _, columns = field.shape
@@ -60,29 +74,34 @@ class MirrorSum:
         return jax.lax.complex(parts[:, 0, :, 0] - parts[:, 1, :, 1], parts[:, 0, :, 1] + parts[:, 1, :, 0])
 
 
-def _butterfly(four: list[Array]) -> list[Array]:
+def _butterfly(four: Sequence[Array]) -> list[Array]:
     """Mirror images to parities, or back: the 2 × 2 Hadamard transform."""
     a, b, c, d = four
     return [(a + b) + (c + d), (a - b) + (c - d), (a + b) - (c + d), (a - b) - (c - d)]
 
 
-@jax.custom_vjp
-def _modulate(cos: Array, sin: Array, with_cos: Array, with_sin: Array) -> Array:
-    return cos[:, None] * with_cos + sin[:, None] * with_sin
+def _modulate(cos: Array, sin: Array, real: Array, imaginary: Array) -> tuple[Array, Array]:
+    """The transmission times each detector's field, in real and imaginary parts."""
+    cos, sin = cos[:, None], sin[:, None]
+    return cos * real - sin * imaginary, cos * imaginary + sin * real
 
 
-def _modulate_backward(inputs: tuple[Array, ...], cotangent: Array) -> tuple[Array, ...]:
-    cos, sin, *tables = inputs
+def _modulate_backward(inputs: tuple[Array, ...], cotangents: tuple[Array, Array]) -> tuple[Array, ...]:
+    cos, sin, real, imaginary = inputs
 
-    def over_detectors(table: Array) -> Array:
-        terms = cotangent * table
-        # XLA's CPU reduction over a middle axis is ten times slower than the sum written out.
-        return sum(jnp.unstack(terms, axis=1), jnp.zeros(())) if terms.shape[1] <= 80 else terms.sum(1)
+    def terms(detector: Any) -> list[Array]:
+        a, b, c, d = (array[:, detector] for array in (*cotangents, real, imaginary))
+        return [a * c + b * d, b * c - a * d]
 
-    return *map(over_detectors, tables), *(cotangent * part[:, None] for part in (cos, sin))
+    if real.shape[1] > MOST_WRITTEN_OUT:
+        sums = [each.sum(axis=1) for each in terms(slice(None))]
+    else:  # XLA's CPU reduction over a middle axis is ten times slower than the sum written out
+        sums = [reduce(operator.add, each) for each in zip(*map(terms, range(real.shape[1])), strict=True)]
+    return *sums, *_modulate(cos, -sin, *cotangents)
 
 
-_modulate.defvjp(lambda *inputs: (_modulate(*inputs), inputs), _modulate_backward)
+_modulate_on_cpu = jax.custom_vjp(_modulate)
+_modulate_on_cpu.defvjp(lambda *inputs: (_modulate(*inputs), inputs), _modulate_backward)
 
 
 def plan_mirror_sum(
@@ -123,15 +142,21 @@ def plan_mirror_sum(
         series = to_series @ np.concatenate([both.real, both.imag], axis=-1).reshape(2, len(lag), -1)
         kernels.append(series.reshape(2, 2 * count, near.shape[1], -1).astype(jnp.result_type(float)))
 
-    index, share = _mirror_images(surface, subgrids)
+    occupants = surface.occupants(surface.y.count, surface.x.count)
+    index, in_order = _mirror_images(occupants, subgrids), np.array_equal(occupants.ravel(), np.arange(occupants.size))
+    # A middle sub-grid or column is its own mirror image, so it is listed twice and counts half.
+    share_y, share_x = (np.where(_half(centred(n)) == 0, 0.5, 1.0) for n in (subgrids, surface.x.count))
+    share = np.outer(share_y, share_x).ravel().astype(jnp.result_type(float))
     cos, sin = basis(centred(rows))
     return MirrorSum(
-        aperture_index=jnp.asarray(np.maximum(index, 0)),
+        aperture_index=None if in_order else jnp.asarray(np.maximum(occupants, 0).ravel()),
         outgoing=[_split_parts(outgoing[:, image] * share * (image >= 0)) for image in index],
         analysis=[jnp.asarray(np.concatenate(pair)) for pair in ((cos, -sin), (sin, cos))],
         kernel=[jnp.asarray(kernel) for kernel in np.concatenate(kernels, axis=2)],
         synthesis=[jnp.asarray(np.tile(part.T, 2) / 2) for part in basis(_half(centred(source.y.count)))],
         source_index=jnp.asarray(_quadrant_index(source)),
+        width=surface.x.count,
+        subgrids=subgrids,
     )
 
 
@@ -140,24 +165,14 @@ def _half(values: np.ndarray) -> np.ndarray:
     return values[: (len(values) + 1) // 2]
 
 
-def _mirror_images(surface: Grid, subgrids: int) -> tuple[np.ndarray, np.ndarray]:
-    """The apertures of a quarter of the surface and of its three mirror images, and each column's share."""
-    occupants = surface.occupants(surface.y.count, surface.x.count)
-    # A middle sub-grid or column is its own mirror image, so it is listed twice and counts half.
-    share_y, share_x = (np.where(_half(centred(n)) == 0, 0.5, 1.0) for n in (subgrids, surface.x.count))
-    images = [
-        occupants[::y, ::x].reshape(-1, subgrids, surface.x.count)[:, : len(share_y), : len(share_x)]
-        for y in (1, -1)
-        for x in (1, -1)
-    ]
-    share = np.outer(share_y, share_x).ravel().astype(jnp.result_type(float))
-    return np.stack(images).reshape(4, -1, share.size), share
+def _mirror_images(grid: Any, subgrids: int) -> list[Any]:
+    """A quarter of the surface and its three mirror images. Each row holds half the columns of half the sub-grids."""
+    by_subgrid = [grid[::y, ::x].reshape(-1, subgrids, grid.shape[1]) for y in (1, -1) for x in (1, -1)]
+    return [image[:, : (subgrids + 1) // 2, : (grid.shape[1] + 1) // 2].reshape(len(image), -1) for image in by_subgrid]
 
 
 def _split_parts(field: np.ndarray) -> tuple[Array, Array]:
-    real, imaginary = field.real.swapaxes(0, 1), field.imag.swapaxes(0, 1)
-    with_cos, with_sin = np.stack([real, imaginary], 1), np.stack([-imaginary, real], 1)
-    return jnp.asarray(with_cos), jnp.asarray(with_sin)
+    return jnp.asarray(field.real.swapaxes(0, 1)), jnp.asarray(field.imag.swapaxes(0, 1))
 
 
 def _quadrant_index(source: Grid) -> np.ndarray:

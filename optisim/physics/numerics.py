@@ -58,20 +58,32 @@ def require_shape(name: str, array: Any, *shape: int | EllipsisType) -> None:
         raise ValueError(f"{name} must have the shape {str(shape).replace('Ellipsis', '...')}, not {given}")
 
 
+def taken(values: Array, index: Array) -> Array:
+    """`values[index]`, without the checks for an index that is negative or too large."""
+    return values.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def power(field: Array) -> Array:
     """|field|², with a finite gradient at zero."""
     return field.real**2 + field.imag**2
 
 
+def stored(arrays: T) -> T:
+    """On a CPU, have XLA write these arrays out. It would compute them again inside each use, which can be far slower.
+
+    JAX 0.10 ignores the barrier there, but it never repeats a division.
+    """
+    if not on_cpu():
+        return arrays
+    return jax.lax.optimization_barrier(jax.tree.map(lambda a: a / jax.lax.stop_gradient(1 + 0 * a), arrays))
+
+
 @jax.custom_jvp
 def phasor(phase_rad: Array) -> tuple[Array, Array]:
     """The cosine and the sine, computed once however often they are used."""
-    if not on_cpu():
-        return jnp.cos(phase_rad), jnp.sin(phase_rad)
-    cos, sin = _by_series(phase_rad) if phase_rad.dtype == np.float32 else (jnp.cos(phase_rad), jnp.sin(phase_rad))
-    # XLA would repeat them inside every use, such as for each detector, but it does not repeat a division.
-    one = cos**2 + sin**2
-    return cos / one, sin / one
+    if on_cpu() and phase_rad.dtype == np.float32:
+        return stored(_by_series(phase_rad))
+    return stored((jnp.cos(phase_rad), jnp.sin(phase_rad)))
 
 
 @phasor.defjvp

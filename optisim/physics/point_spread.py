@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, Complex, Float, Int
 
 from optisim.physics.grids import centred
-from optisim.physics.numerics import einsum, matmul, phasor, power, pytree, static
+from optisim.physics.numerics import einsum, matmul, phasor, power, pytree, static, stored
 
 
 @pytree
@@ -29,7 +29,7 @@ class Transform:
 
     def __call__(self, real: Array, imaginary: Array, view: Any) -> list[list[Array]]:
         field = einsum("syx,ux->syu", jax.lax.complex(real, imaginary), self.x)
-        return [[power(einsum("syu,vy->suv", self.y, field))]]
+        return [[power(einsum("syu,vy->suv", field, self.y))]]
 
 
 @pytree
@@ -50,6 +50,7 @@ class FocusedTransform:
     def __call__(self, real: Array, imaginary: Array, view: Any) -> list[list[Array]]:
         in_y, in_x = (factor[view] for factor in self.before)
         real, imaginary = _times(*_times(real, imaginary, in_x.real, in_x.imag), in_y.real[:, None], in_y.imag[:, None])
+        real, imaginary = stored((real, imaginary))
         down, across = map(self._waves, (0, 1), real.shape[1:])
         (cc, sc, cs, ss), (icc, isc, ics, iss) = (
             [product for half in _transformed(part, across) for product in _transformed(half.mT, down)]
@@ -81,25 +82,51 @@ def _transformed(values: Array, waves: tuple[Array, Array]) -> list[Array]:
     """The cosine and the sine transform along the last axis, from its two halves."""
     count = values.shape[-1]
     first, last = values[..., : (count + 1) // 2], jnp.flip(values[..., count // 2 :], -1)
-    return [matmul(first + last, waves[0]), matmul(first - last, waves[1])]
+    return list(map(matmul, stored((first + last, first - last)), waves))
+
+
+@pytree
+class BoxFilters:
+    """The means of PSFs over each pair of a source and a detector. Lists hold y and then x.
+
+    Attributes:
+      falloff: 1/r_s² for each source, and (z/r_p²)² for each detector.
+      separate: whether each detector has weights of its own. Otherwise each row and each column of them has.
+    """
+
+    source_index: list[Int[Array, " sources"]]
+    detector_index: list[Int[Array, " detectors"]]
+    falloff: list[Float[Array, " _"]]
+    separate: bool = static()
+
+    def applied(self, spreads: Array, in_y: Array, in_x: Array) -> Float[Array, "surfaces sources detectors"]:
+        """The sum over the first axis of all three, which is for wavelengths.
+
+        Args:
+          spreads: by (surface, y, x), or with a PSF for each detector by (detector, surface, y, x).
+          in_y, in_x: each direction's weight, by (detector or row of detectors, row of sources, direction).
+        """
+        by_column = einsum("lsyx,lebx->lsyeb" if spreads.ndim == 4 else "lesyx,lebx->lsyeb", spreads, in_x)
+        row, column = self.source_index
+        if self.separate:
+            found = einsum("lday,lsydb->sabd", in_y, by_column)[:, row, column]
+        else:
+            found = einsum("lday,lsyeb->sabde", in_y, by_column)[:, row, column][..., *self.detector_index]
+        return self.falloff[0][:, None] * found * self.falloff[1]
 
 
 @pytree
 class PointSpread:
-    """What all wavelengths share. Lists hold y and then x.
+    """What all wavelengths share.
 
     Attributes:
-      filters: the weight of each direction, by (detector or row of detectors, row of sources, direction).
-      falloff: 1/r_s² for each source, and (z/r_p²)² for each detector.
+      weights: for the filters, along y and x.
       aberration_um: the optical path that the transform leaves out, in one view for all detectors or in one for each.
     """
 
-    filters: list[Float[Array, "_ _ _"]]
-    source_index: list[Int[Array, " sources"]]
-    detector_index: list[Int[Array, " detectors"]]
-    falloff: list[Float[Array, " _"]]
+    filters: BoxFilters
+    weights: list[Float[Array, "_ _ _"]]
     aberration_um: Float[Array, "views rows columns"] | None
-    separate: bool = static()
 
     def at_wavelength(self, transform: Transform | FocusedTransform, masks: Array, *_: Any) -> list[list[Array]]:
         """The PSF in blocks of directions by (surface, x, y), with a first axis for the views if there are several."""
@@ -115,10 +142,4 @@ class PointSpread:
 
     def finish(self, blocks: list[list[Array]]) -> Array:
         """From the sum over the spectrum to (surfaces, sources, detectors)."""
-        (in_y, in_x), (row, column), spread = self.filters, self.source_index, jnp.block(blocks)
-        by_row = einsum("sxy,day->sdax" if spread.ndim == 3 else "dsxy,day->sdax", spread, in_y)
-        if self.separate:
-            found = einsum("sdax,dbx->sabd", by_row, in_x)[:, row, column]
-        else:
-            found = einsum("sdax,ebx->sabde", by_row, in_x)[:, row, column][..., *self.detector_index]
-        return self.falloff[0][:, None] * found * self.falloff[1]
+        return self.filters.applied(jnp.block(blocks).mT[None], self.weights[0][None], self.weights[1][None])

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from optisim.physics.numerics import matmul, pytree
+from optisim.physics.numerics import matmul, pytree, taken
 
 # Smaller shares of a bundle are rounding errors.
 NEGLIGIBLE = 1e-6
@@ -32,8 +32,7 @@ class Bundles:
 
     def mean(self, per_path: Float[Array, "paths columns"]) -> Float[Array, "pairs columns"]:
         """The mean over each bundle's rays. A group reaches few paths, so it needs only a small matrix product."""
-        reached = per_path.at[self.path].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return matmul(self.share, reached).reshape(-1, per_path.shape[1])
+        return matmul(self.share, taken(per_path, self.path)).reshape(-1, per_path.shape[1])
 
 
 def share_below(edge: Any, depth: float, fill: float) -> Any:

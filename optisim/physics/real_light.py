@@ -6,6 +6,7 @@ F is the field of `diffraction` and `stack`, with each aperture's term averaged 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -16,6 +17,7 @@ from jaxtyping import Array, ArrayLike, Complex, Float, PRNGKeyArray, PyTree
 from optisim.physics.area_sum import AreaSum, Crossing
 from optisim.physics.freespace import FreeSpace
 from optisim.physics.numerics import pytree, require_shape, static
+from optisim.physics.padded_spread import PaddedSpread, WavelengthFilters, cheaper
 from optisim.physics.point_spread import FocusedTransform, PointSpread, Transform
 from optisim.physics.quadrature import gauss_count
 from optisim.physics.sampling import Request, Sampling
@@ -43,8 +45,8 @@ class LightPlan:
       cost: about the operations of one call, for each surface.
     """
 
-    shared: AreaSum | PointSpread
-    tables: Crossing | Transform | FocusedTransform
+    shared: AreaSum | PointSpread | PaddedSpread
+    tables: Crossing | Transform | FocusedTransform | WavelengthFilters
     wavelength_um: Float[Array, " wavelengths"]
     weight: Float[Array, " wavelengths"]
     wavelengths_drawn: int = static()
@@ -73,6 +75,7 @@ class Planner:
         samples: int = 0,
         wavelengths: int = 0,
         method: Literal["auto", "exact", "rough"] = "auto",
+        thin_masks: bool = False,
         **request: Any,
     ) -> None:
         if not space.point_apertures:  # points make no claim to conserve light
@@ -93,7 +96,9 @@ class Planner:
         self.spectrum = spectrum.gauss_rule(count + self.sampled)
         self.wavelengths_drawn = min(len(self.spectrum.weight), (wavelengths or 3) if self.sampled else count)
 
-        self.sums = small or Sampling(space, shortest_um, asked)
+        self.sums: Any = small or Sampling(space, shortest_um, asked)
+        if small and self.sampled:
+            self.sums = cheaper(small, self.spectrum, self.wavelengths_drawn, asked.error, thin=thin_masks)
         self.cost, self.fields = self.wavelengths_drawn * self.sums.cost, self.wavelengths_drawn * self.sums.fields
         angle = np.linspace(0, 2 * np.pi, DIRECTIONS if space.misalignment_um else 1, endpoint=False)
         self.shifts_um = space.misalignment_um * np.stack([np.sin(angle), np.cos(angle)], axis=1)
@@ -133,10 +138,10 @@ def plan_light(space: FreeSpace, spectrum: Spectrum, *, reference_um: float | No
       spectrum: from `spectrum.lines`.
       reference_um: λ₀, the wavelength for `absolute_gain`. By default it is the spectrum's mean.
       **choices: `samples` above 0 makes a cheap plan for training. Each call then draws so many points along each side
-        of a detector, and `wavelengths` (3) of the spectrum, without bias. `method="exact"` never takes the small-angle
-        path, which is otherwise taken if its error is under 1%, or up to 2% for training and 20% if it is
-        "rough". `moving_apertures` and `moving_detectors` allow
-        displacements. `reads="field"` plans for `source_fields`.
+        of a detector, and `wavelengths` (3) of the spectrum, without bias. With `thin_masks`, whose phases are at most
+        2π and go as 1/λ, it may interpolate many wavelengths from a few. `method="exact"` never takes the small-angle
+        path, which is otherwise taken if its error is under 1%, or 2% for training, or 20% if the method is "rough".
+        `moving_apertures` and `moving_detectors` allow displacements. `reads="field"` plans for `source_fields`.
 
     Returns:
       The plan for `transfer_matrix`.
@@ -172,6 +177,10 @@ def transfer_matrix(
       0.98
     """
     at_wavelength, chosen = _calls(plan, masks, key, False, **moves)
+    if isinstance(plan.shared, PaddedSpread):
+        tables = jax.tree.map(lambda table: table[moves.get("direction", 0), chosen[0]], plan.tables)
+        wavelength_um = plan.wavelength_um[chosen[0]]
+        return jnp.maximum(plan.shared.transfer(tables, partial(_masks_at, plan, masks), wavelength_um, chosen[1]), 0)
     first = jax.tree.map(lambda each: each[0], chosen)
     if len(chosen[0]) == 1:
         total = jax.tree.map(lambda light: first[1] * light, at_wavelength(first[0]))
@@ -198,6 +207,12 @@ def source_fields(
     return plan.shared.finish(jax.lax.collapse(fields, 0, 2))
 
 
+def _masks_at(plan: LightPlan, masks: Masks, wavelength_um: Array) -> Array:
+    transmission = jnp.asarray(masks(wavelength_um) if callable(masks) else masks, complex)
+    require_shape("masks", transmission, len(transmission), *plan.shape)
+    return transmission
+
+
 def _calls(
     plan: LightPlan,
     masks: Masks,
@@ -218,8 +233,7 @@ def _calls(
     spectrum_key, points_key = jax.random.split(jax.random.key(0) if key is None else key)
 
     def at_wavelength(index: Array) -> PyTree:
-        transmission = jnp.asarray(masks(plan.wavelength_um[index]) if callable(masks) else masks, complex)
-        require_shape("masks", transmission, len(transmission), *plan.shape)
+        transmission = _masks_at(plan, masks, plan.wavelength_um[index])
         tables: Any = jax.tree.map(lambda table: table[direction, index], plan.tables)
         key = jax.random.fold_in(points_key, index)
         return plan.shared.at_wavelength(tables, transmission, key, aperture_move_um, detector_move_um)

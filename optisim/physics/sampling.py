@@ -19,8 +19,8 @@ from optisim.physics.waves import Wave
 MARGIN = 8
 # More nodes than this along one side of a region or an aperture are refused before any table is made.
 MOST_NODES = 4000
-# Training uses few of a table's fields in each step, so it computes them directly if the table is larger than this.
-LARGE_TABLE_BYTES = 2e8
+# Fields are computed directly if their table would be larger than this. A test uses all of them, and so allows more.
+LARGE_TABLE_BYTES, TEST_ALLOWANCE = 2e8, 3
 
 
 class Request(NamedTuple):
@@ -71,9 +71,9 @@ class Sampling:
 
     @property
     def starts_directly(self) -> bool:
-        can = self.request.samples and self.backwards and self.request.reads != "real"
-        is_large = self.gaps[0].bytes(self.wavelength_um, spectral=False)[0] > LARGE_TABLE_BYTES
-        return self.request.moving_detectors or bool(can and is_large)
+        most_bytes = LARGE_TABLE_BYTES * (1 if self.request.samples else TEST_ALLOWANCE)
+        is_large = self.gaps[0].bytes(self.wavelength_um, spectral=False)[0] > most_bytes
+        return self.request.moving_detectors or (is_large and self.backwards and self.request.reads != "real")
 
     def _cycles(self, here: int, neighbour: int, axis: int, width_um: float, *, intensity: bool = False) -> float:
         """The most cycles of the field or the intensity across a width, on one of `planes` and towards another."""
@@ -183,6 +183,8 @@ class Sampling:
             gap.bytes(self.wavelength_um, spectral=spectral, share=share)
             for (gap, spectral), share in zip(self._routes, shares, strict=True)
         ]
+        if self.starts_directly:
+            each[0] = 0.0, 24.0 * math.prod(basis.nodes_um.size for basis in self.gaps[0].target)
         nodes = self.starts[0].drawn * self.starts[1].drawn if self.request.reads == "field" else 1
         results = 32.0 * surfaces * len(self.near) * len(self.far) * nodes
         fields = 50.0 * self.field_entries * self.space.layers

@@ -10,7 +10,7 @@ import numpy as np
 from optisim.physics import quadrature
 from optisim.physics.freespace import FreeSpace
 from optisim.physics.grids import centred
-from optisim.physics.point_spread import FocusedTransform, PointSpread, Transform
+from optisim.physics.point_spread import BoxFilters, FocusedTransform, PointSpread, Transform
 from optisim.physics.regions import Regions
 
 MARGIN = 10
@@ -148,18 +148,28 @@ class SmallAngles:
             weights = quadrature.lattice_weights(lattice, band, centres.ravel(), *map(np.ravel, widths))
             weights = weights[:, _outwards(len(lattice)).ravel()] if self.in_focus else weights
             filters.append(jnp.asarray(weights.reshape(*centres.shape, -1)))
+        aberration_um = None if self.correction == "none" else jnp.asarray(self._aberration_um())
+        return PointSpread(self.box_filters(), filters, aberration_um)
+
+    def box_filters(self) -> BoxFilters:
+        source, detector = self.sources, self.detectors
         falloff = source.path_um**-2.0, (detector.distance_um / detector.path_um**2) ** 2
         in_source, in_detector = ([jnp.asarray(index) for index in side.index] for side in (source, detector))
-        aberration_um = None if self.correction == "none" else jnp.asarray(self._aberration_um())
-        return PointSpread(
-            filters, in_source, in_detector, list(map(jnp.asarray, falloff)), aberration_um, self.separate
-        )
+        return BoxFilters(in_source, in_detector, list(map(jnp.asarray, falloff)), self.separate)
+
+    @property
+    def apertures_um(self) -> np.ndarray:
+        return _grid(self.space, self.space.shape)
+
+    def spherical_um(self, at_um: np.ndarray) -> np.ndarray:
+        """The aberration on the axis, of both sides together."""
+        return self.sources.spherical_um(at_um) + self.detectors.spherical_um(at_um)
 
     def _aberration_um(self) -> np.ndarray:
-        at_um = _grid(self.space, self.space.shape)
-        incoming_um, detector = self.sources.spherical_um(at_um), self.detectors
+        at_um = self.apertures_um
         if self.correction == "axis":
-            return (incoming_um + detector.spherical_um(at_um))[None]
+            return self.spherical_um(at_um)[None]
+        incoming_um, detector = self.sources.spherical_um(at_um), self.detectors
         each_um = (incoming_um + detector.aberration_um(np.array([i]), at_um) for i in range(self.fields))
         return np.concatenate([path_um.astype(jnp.result_type(float)) for path_um in each_um])
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from optisim.physics.lightfield import NeuronArray, Panels, transfer_matrix
-from optisim.physics.numerics import matmul, require_shape
+from optisim.physics.numerics import matmul, require_shape, stored
 from optisim.physics.platforms import by_platform
 from optisim.physics.sharding import device_count, in_parts, split
 
@@ -72,4 +72,4 @@ def _of_row(array: Panels, controls: Array, row: Array) -> Float[Array, "side de
     else:
         y, x = array.bundles
         rays = x.mean(matmul(array.along_paths(controls.mT, array.in_x, array.in_y[:, y.path[row]]), y.share[row].T))
-    return (rays * jax.lax.dynamic_slice_in_dim(array.gain_by_offset, side - 1 - row, side, 1)).reshape(side, -1)
+    return stored(rays * jax.lax.dynamic_slice_in_dim(array.gain_by_offset, side - 1 - row, side, 1)).reshape(side, -1)

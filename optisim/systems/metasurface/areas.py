@@ -79,6 +79,7 @@ class AreaSums:
         choices: dict[str, Any] = {"samples": config.samples * training, "wavelengths": config.wavelengths}
         choices |= {"moving_apertures": config.train_apertures, "moving_detectors": config.train_detectors}
         choices["reads"] = "field" if self.parts else "real" if config.coherence == "fully-incoherent" else "intensity"
+        choices["thin_masks"] = not (config.material or config.atoms or config.lut or config.dispersion_per_um)
         with as_bad_input():
             return [Planner(layout.space(sources), spectrum, **choices) for spectrum in config.spectra]
 
