@@ -27,7 +27,7 @@ class Task:
       higher_is_better: of the main metric. With None, `tolerance` finds out by shuffling the outputs.
       spec: the data's shapes and class names, which `for_data` sets.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, optisim
       >>> class AbsoluteError(optisim.tasks.Task):
       ...     def loss(self, outputs, targets):
@@ -93,7 +93,7 @@ class Classify(Task):
         the same weight however few its examples.
       balanced: the same as "balanced", on top of other weights.
 
-    Example:
+    Examples:
       >>> import optisim
       >>> task = optisim.tasks.Classify(class_weights={"8": 3.0})
     """

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from references import central_difference, relative_error
 from scipy.stats import qmc
 
+import optisim
 from optisim import LightFieldConfig
 from optisim.hardware.protocol import Shapes
-from optisim.physics import lightfield
+from optisim.physics import lightfield, source_rows
 from optisim.physics import polarization as pol
 from optisim.systems.lightfield.rig import LightFieldRig
 
@@ -183,3 +184,30 @@ def test_voltage_closes_a_cell_only_above_threshold():
     np.testing.assert_allclose(control[:5], 1, atol=2e-3)
     assert (np.diff(control[5:]) <= 1e-6).all()
     assert control[-1] < 1e-3
+
+
+@pytest.mark.parametrize(("fill", "panels", "devices"), [(1.0, 2, 1), (0.0, 3, 1), (0.7, 2, 3)])
+def test_a_row_of_sources_at_a_time_gives_the_whole_matrix(fill, panels, devices, rng, monkeypatch):
+    bench = lightfield.Bench(side=8, pixel_fill=fill)
+    whole, controls = lightfield.plan_panels(bench, panels), rng.random((panels, 8, 8))
+    images, weights = rng.random((3, 64)), rng.random((64, 2))
+    monkeypatch.setattr(source_rows, "WIDEST_WHOLE", (0, 0))
+    monkeypatch.setattr(lightfield, "SHORTEST_STRETCH", 4)
+
+    def by_rows(array, controls, images, weights):
+        return source_rows.frames(array, controls, images), source_rows.weighted_sums(array, controls, weights)
+
+    def at_once(array, controls, images, weights):
+        return images @ (matrix := lightfield.transfer_matrix(array, controls)), matrix @ weights
+
+    def with_gradients(function, array):
+        def run(*arguments):
+            found, pull_back = jax.vjp(lambda *arguments: function(array, *arguments), *arguments)
+            return *found, *pull_back(found)
+
+        return optisim.devices.spread(run)(controls, images, weights)
+
+    expected = with_gradients(at_once, whole)
+    optisim.use_devices(devices)
+    for ours, theirs in zip(with_gradients(by_rows, lightfield.plan_panels(bench, panels)), expected, strict=True):
+        assert relative_error(ours, np.asarray(theirs)) < 1e-5

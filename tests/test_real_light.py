@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from references import area_nodes, bench_fields, bench_transfer, central_difference, relative_error
 
 import optisim
-from optisim.physics import sampling
+from optisim.physics import padded_spread, sampling
 from optisim.physics.area_sum import AreaSum
 from optisim.physics.diffraction import absolute_gain
 from optisim.physics.freespace import FreeSpace
 from optisim.physics.grids import grid_points
 from optisim.physics.hops import SpectralHop
+from optisim.physics.padded_spread import PaddedSpread
 from optisim.physics.point_spread import PointSpread
 from optisim.physics.real_light import Planner, plan_light, transfer_matrix
 from optisim.physics.regions import pixels, rectangles
@@ -86,8 +87,9 @@ def test_convolutions_give_the_integral_and_training_draws_it_without_bias():
     assert relative_error(drawn.mean(axis=0), found) < 0.05 < relative_error(drawn[0], found) / 4
 
 
-def test_fields_computed_afresh_match_their_table(monkeypatch):
-    space, wavelength, _ = BENCHES["wide angles"]
+@pytest.mark.parametrize("name", ["wide angles", "camera"], ids=["from detectors", "from sources"])
+def test_fields_computed_afresh_match_their_table(name, monkeypatch):
+    space, wavelength, _ = BENCHES[name]
     stored = plan_light(space, lines(wavelength), samples=1)
     monkeypatch.setattr(sampling, "LARGE_TABLE_BYTES", 0)
     direct = plan_light(space, lines(wavelength), samples=1)
@@ -108,6 +110,46 @@ def test_the_small_angle_path_is_taken_only_while_it_is_within_one_percent():
             )
             assert np.linalg.norm(fast / exact.max() - exact / exact.max()) < 0.01 * np.linalg.norm(exact / exact.max())
     assert taken[0] and not taken[-1]
+
+
+def test_a_wide_modulator_keeps_its_aberrations():
+    detectors = rectangles([[0, 0], [190, -60], [-120, 170]], 10.0)
+    space = FreeSpace(pixels((2, 2), 10.0), (95, 128), 8.0, 8.0, detectors, (8e3, 8e3), (4e3,))
+    masks, reference = random_masks(space), integral(space, 0.532, random_masks(space), (6, 3, 6))
+    plan = plan_light(space, lines(0.532))
+    assert len(plan.shared.aberration_um) == len(detectors)
+    assert relative_error(matrix(plan, masks)[0], reference) < 0.005
+    without = replace(plan, shared=replace(plan.shared, aberration_um=0 * plan.shared.aberration_um))
+    assert relative_error(matrix(without, masks)[0], reference) > 0.03
+
+
+@pytest.mark.parametrize(("thin", "detectors"), [(False, FAR), (True, rectangles([[-500, 900], [700, 900]], 400.0))])
+def test_padded_ffts_give_the_integral_over_a_spectrum_and_its_gradient(thin, detectors, rng, monkeypatch):
+    monkeypatch.setattr(padded_spread, "FFT_COST", 0)  # for so few regions they would not be the cheaper
+    space = FreeSpace(pixels((1, 2), 100.0), (150, 125), 8.0, 7.0, detectors, (2e5, 2e5), (1e5,), misalignment_um=40.0)
+    light, phase = lines(np.linspace(0.5, 0.56, 5), [1, 3, 4, 3, 1]), 2 * np.pi * rng.random((1, 1, *space.shape))
+    training, test = plan_light(space, light, samples=1, wavelengths=5, thin_masks=thin), plan_light(space, light)
+    assert isinstance(training.shared, PaddedSpread) and len(training.shared.node_um) == 2 * thin
+
+    @jax.jit
+    def with_gradient(plan, phase):
+        def found(phase):
+            return transfer_matrix(plan, lambda um: jnp.exp(0.53j * phase / um), jax.random.key(0), direction=0)[0]
+
+        return found(phase), jax.grad(lambda phase: jnp.log(found(phase)).sum())(phase)
+
+    # Direction 0 moves the layer along x, which is as if both ends had moved the other way.
+    ends = (rectangles(regions.centre_um - [40, 0], regions.width_um) for regions in (space.sources, space.detectors))
+    moved = replace(space, **dict(zip(("sources", "detectors"), ends, strict=True)))
+    reference = sum(
+        share
+        * (light.weight @ light.wavelength_um / um) ** 2
+        * integral(moved, um, np.exp(0.53j * phase / um), (3, 2, 9))
+        for um, share in zip(*light, strict=True)
+    )
+    (ours, gradient), (exact, exact_gradient) = with_gradient(training, phase), with_gradient(test, phase)
+    assert relative_error(ours, reference) < 0.02 and relative_error(exact, reference) < 0.005
+    assert np.linalg.norm(gradient - exact_gradient) < 0.05 * np.linalg.norm(exact_gradient)
 
 
 @pytest.mark.slow

@@ -68,7 +68,7 @@ def load_dataset(
       `train`, `validation` and `test`. Each has `inputs` of shape (examples, height, width, channels), from 0 to 1,
       and `targets`.
 
-    Example:
+    Examples:
       >>> import optisim
       >>> optisim.load_dataset("mnist-sample").test.inputs.shape
       (1000, 28, 28, 1)

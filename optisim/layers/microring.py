@@ -52,7 +52,7 @@ def convert(
     Raises:
       OptisimError: if there is no such layer, or if joint calibration cannot reach a weight.
 
-    Example:
+    Examples:
       >>> weights, x = {"first": np.eye(3), "second": np.ones((3, 2))}, np.ones((5, 3))
       >>> network = lambda weights, x: jnp.tanh(x @ weights["first"]) @ weights["second"]
       >>> print(convert(network, weights, x, digital="second", chip=RingChip(programming="ring-by-ring")))

@@ -87,7 +87,7 @@ class Optics(PlainMethods):
       settings: optional. `Faults`, or other `Settings` with a `Detector`'s, give the imperfections their sizes.
       wavelength_um: optional. It turns a count of photons into an energy.
 
-    Example:
+    Examples:
       >>> import jax, numpy as np, optisim
       >>> class Shutters(optisim.Optics):
       ...     input_shape, control_shape, output_shape = (4,), (4,), (1,)

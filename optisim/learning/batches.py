@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from optisim.learning.loop import Step, shuffled_batches
+from optisim.physics.numerics import einsum
 
 
 def drawn_batches(size: int, batch_size: int, steps: int, *seed: int) -> Int[np.ndarray, "steps batch"]:
@@ -29,8 +30,8 @@ def random_shift(
         return jnp.maximum(0, 1 - jnp.abs(jnp.arange(size)[:, None] - jnp.arange(size) - offset[:, None, None]))
 
     down, right = pixels * (1 - step.progress) * jax.random.uniform(step.key, (2, len(images)), minval=-1)
-    moved = jnp.einsum("byh,bhwc->bywc", weights(down, images.shape[1]), images)
-    return jnp.einsum("bxw,bywc->byxc", weights(right, images.shape[2]), moved)
+    moved = einsum("byh,bhwc->bywc", weights(down, images.shape[1]), images)
+    return einsum("bxw,bywc->byxc", weights(right, images.shape[2]), moved)
 
 
 def in_batches(function: Callable[[Any], Any], inputs: np.ndarray, batch_size: int = 1000) -> np.ndarray:

@@ -32,7 +32,7 @@ SYSTEMS: dict[str, type["Config"]] = {}
 class Config(Training):
     """Everything that decides a run's result. A system's configuration also builds its model and its task.
 
-    Example:
+    Examples:
       >>> import optisim
       >>> optisim.MetasurfaceConfig.preset("paper", epochs=5).replace(seed=1).apertures
       12544

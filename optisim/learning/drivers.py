@@ -21,8 +21,8 @@ from optisim.learning.network import Network
 Drivers = Hardware | str | Mapping[str, Hardware | str]
 
 
-def load_factory(name: str, kind: str) -> Any:
-    """Call `module:factory`, importing the module from the working directory or the Python path."""
+def load_factory(name: str, kind: str, *, call: bool = True) -> Any:
+    """Call `module:factory`, or only find it, importing the module from the working directory or the Python path."""
     module, _, factory = name.partition(":")
     if not module or not factory:
         forms = f"module:factory or {SIMULATED}" if kind == "hardware" else "module:factory"
@@ -31,7 +31,8 @@ def load_factory(name: str, kind: str) -> Any:
         sys.path.insert(0, here)
     try:
         with redirect_stdout(sys.stderr):
-            return getattr(importlib.import_module(module), factory)()
+            found = getattr(importlib.import_module(module), factory)
+            return found() if call else found
     except Exception as error:
         raise OptisimError(f"cannot load the {kind} {name}: {type(error).__name__}: {error}") from error
 
@@ -48,10 +49,23 @@ def needs_import(name: str) -> bool:
     return any(entry.rpartition("=")[2] not in ("", SIMULATED) for entry in name.split(","))
 
 
+def _by_label(hardware: Drivers) -> Drivers:
+    if isinstance(hardware, str) and "=" in hardware:
+        return {label: driver for label, _, driver in (entry.partition("=") for entry in hardware.split(","))}
+    return hardware
+
+
+def find_factories(hardware: Drivers | None) -> None:
+    """Refuse a driver's name that leads nowhere, without yet opening any hardware."""
+    each = None if hardware is None else _by_label(hardware)
+    for driver in each.values() if isinstance(each, Mapping) else [each]:
+        if isinstance(driver, str) and driver != SIMULATED:
+            load_factory(driver, "hardware", call=False)
+
+
 def connected(network: Network, hardware: Drivers, params: PyTree) -> Network:
     """The network with drivers for some of its optics. `params` give a simulated rig what it must share with them."""
-    if isinstance(hardware, str) and "=" in hardware:
-        hardware = {label: driver for label, _, driver in (entry.partition("=") for entry in hardware.split(","))}
+    hardware = _by_label(hardware)
     able = [label for label, optics in network.optics.items() if optics.takes_hardware]
     if not able:
         raise OptisimError(f"{type(network.model).__name__} has no optics that hardware can stand in for")

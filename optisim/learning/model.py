@@ -35,7 +35,7 @@ class Model(PlainMethods):
 
     The five systems are such models. The methods are called on the unbound module.
 
-    Example:
+    Examples:
       >>> import flax.linen as nn, optisim
       >>> class TwoStages(optisim.Model):
       ...     @nn.compact

@@ -29,19 +29,20 @@ KEPT_ENTRIES = 2**25
 
 @pytree
 class DirectStart:
-    """The fields of detectors' points, computed afresh in two floats: where they move, or a table would be large."""
+    """The fields of the near regions' points, computed afresh in two floats: where they move, or a table would be large."""
 
     # Coordinates in wavelengths as `Wave.split` gives them, along y and x: by (node, site) and by (site, node).
-    detector: list[Float[Array, "_ _ 2 3"]]
+    near: list[Float[Array, "_ _ 2 3"]]
     aperture: list[Float[Array, "_ _ 2 3"]]
     projection: list[Complex[Array, "_ _ _"]]
     wavelength_um: Float[Array, ""]
+    obliquity: int = static()
 
     def from_point(self, row: Any, column: Any, y_node: Any, x_node: Any, move_um: Any = 0.0) -> Field:
-        point = self.detector[0][y_node, row] + self.detector[1][x_node, column]
+        point = self.near[0][y_node, row] + self.near[1][x_node, column]
         point = point.at[1, :2].add(move_um / self.wavelength_um)
         nodes = self.aperture[0][:, :, None, None] + self.aperture[1]
-        field = Wave(1.0, obliquity=1).between(point[None], nodes.reshape(-1, 2, 3)).reshape(nodes.shape[:4])
+        field = Wave(1.0, self.obliquity).between(point[None], nodes.reshape(-1, 2, 3)).reshape(nodes.shape[:4])
         return einsum("yma,yaxb,xnb->mnyx", self.projection[0], field, self.projection[1]) / self.wavelength_um
 
 

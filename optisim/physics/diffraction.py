@@ -154,7 +154,7 @@ def transfer_matrix(
     Returns:
       T in µm⁻⁴. `absolute_gain` turns it into a fraction of the source's power.
 
-    Example:
+    Examples:
       Two slits interfere constructively on the axis, and cancel when one is delayed by π.
 
       >>> source, detector = np.array([[0, 0, -10]]), np.array([[0, 0, 10]])

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 def refractive_index(formula: int, coefficients: ArrayLike, wavelength_um: np.ndarray) -> np.ndarray:
     """The index n by one of the database's formulas. Coefficients that are left out are zero.
 
-    Example:
+    Examples:
       Fused silica by Sellmeier's formula, with Malitson's coefficients.
 
       >>> silica = [0, 0.6961663, 0.0684043, 0.4079426, 0.1162414, 0.8974794, 9.896161]

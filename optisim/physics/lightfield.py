@@ -208,9 +208,9 @@ def crossing_weights(crossing_cells: Float[ArrayLike, "*rays"], cells: int) -> F
 
 def sample_panel(
     values: Float[ArrayLike, "rows columns"],
-    in_y: Float[ArrayLike, "pairs rows"],
-    in_x: Float[ArrayLike, "pairs columns"],
-) -> Float[Array, "pairs pairs"]:
+    in_y: Float[ArrayLike, "down rows"],
+    in_x: Float[ArrayLike, "across columns"],
+) -> Float[Array, "down across"]:
     """A panel's values where each ray crosses it."""
     return matmul(in_y, matmul(values, jnp.transpose(in_x)))
 
@@ -322,7 +322,7 @@ def transfer_matrix(array: NeuronArray, controls: Float[ArrayLike, "*cells"]) ->
     Returns:
       T, with both planes in row-major order. The brightest detector reads 1 with every source on and every ray open.
 
-    Example:
+    Examples:
       Two panels that each pass half of the light pass a quarter.
 
       >>> matrix = transfer_matrix(plan_panels(Bench(side=4), panels=2), np.full((2, 4, 4), 0.5))

@@ -92,7 +92,7 @@ def add_drop(
     Returns:
       (through, drop), whose squared moduli are fractions of the input power.
 
-    Example:
+    Examples:
       >>> [round(float(abs(field)) ** 2, 3) for field in add_drop(0.0, 0.04, 0.04, alpha=0.99)]
       [0.039, 0.644]
     """

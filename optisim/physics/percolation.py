@@ -199,7 +199,7 @@ def firing_probability(
     Returns:
       The fraction of the trials in which each grid fires.
 
-    Example:
+    Examples:
       A single column spans only if both of its cells are lit.
 
       >>> p = np.array([[0.5], [0.8]])

@@ -65,7 +65,7 @@ def detect(
     Returns:
       Readings in electrons, in the shape of `electrons`. Read noise has no bias, and can make them negative.
 
-    Example:
+    Examples:
       >>> readings = jax.jit(detect)(jax.random.key(0), np.full(10_000, 100.0), read_noise_e=5.0)
       >>> round(np.asarray(readings).mean()), round(np.asarray(readings).std())  # 100 and √(100 + 5²)
       (100, 11)

@@ -2,10 +2,10 @@
 
     T[s, p] = (z/r_p²)² / r_s² · PSF(α_s + α_p)        PSF(α) = |Σ_k t_k · ⟨exp(iπc·x²/λ − 2πi·α·x/λ)⟩_k|²
 
-Here r is the distance to the layer's centre, α a direction sine, c = 1/z₁ + 1/z₂ − 1/f the defocus, and ⟨⟩ the mean
-over aperture k. All wavelengths are transformed onto one lattice of directions and summed. Pixels and detectors are
-then box filters. A wide layer's t also carries its aberration, and where that differs between the detectors each has a
-PSF of its own. `small_angles.SmallAngles` plans it.
+Here r is the rms distance to the layer's points, α a direction sine, c = 1/z₁ + 1/z₂ − 1/f the defocus, and ⟨⟩ the
+mean over aperture k. All wavelengths are transformed onto one lattice of directions and summed. Pixels and detectors
+are then box filters. A wide layer's t also carries its aberration, and where that differs between the detectors each
+has a PSF of its own. `small_angles.SmallAngles` plans it.
 """
 
 from typing import Any

@@ -80,7 +80,7 @@ def malus(control: ArrayLike, leakage: ArrayLike = 0.0) -> Array:
     Returns:
       The fraction of the polarised power that passes.
 
-    Example:
+    Examples:
       >>> [round(float(malus(control, leakage=0.01)), 3) for control in (0.0, 0.5, 1.0)]
       [0.01, 0.505, 1.0]
     """

@@ -165,7 +165,7 @@ def transfer_matrix(
     Returns:
       T in µm⁻⁴. `diffraction.absolute_gain` turns it into a fraction of the source's power.
 
-    Example:
+    Examples:
       A lens images a pixel onto a detector, which gets most of the light that the lens takes in.
 
       >>> from optisim.physics import diffraction, regions, spectrum

@@ -73,7 +73,7 @@ class Sampling:
     def starts_directly(self) -> bool:
         most_bytes = LARGE_TABLE_BYTES * (1 if self.request.samples else TEST_ALLOWANCE)
         is_large = self.gaps[0].bytes(self.wavelength_um, spectral=False)[0] > most_bytes
-        return self.request.moving_detectors or (is_large and self.backwards and self.request.reads != "real")
+        return self.request.moving_detectors or (is_large and self.request.reads != "real")
 
     def _cycles(self, here: int, neighbour: int, axis: int, width_um: float, *, intensity: bool = False) -> float:
         """The most cycles of the field or the intensity across a width, on one of `planes` and towards another."""
@@ -259,4 +259,5 @@ def _direct_start(gap: Gap, wave: Wave) -> DirectStart:
         [split(basis.nodes_um, axis, 0.0) for axis, basis in enumerate(gap.target)],
         [jnp.asarray(basis.weights(wave.wavelength_um)) for basis in gap.target],
         jnp.asarray(wave.wavelength_um, float),
+        wave.obliquity,
     )

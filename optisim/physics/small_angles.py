@@ -46,6 +46,7 @@ class _Directions:
         # The mean direction over the layer, which coma makes a little smaller than that from its centre.
         spread = np.mean(probes_um**2, axis=(0, 1))
         sines = sines * (1 - (spread + spread.sum() / 2) / self.path_um[:, None] ** 2)
+        self.mean_square_um2 = self.path_um**2 + spread.sum()  # of the paths to the whole layer
         self.index = [np.arange(len(regions)) if separate else axis.index for axis in regions.axes]
         self.sine, self.width = (
             [np.bincount(index, values[:, axis]) / np.bincount(index) for axis, index in enumerate(self.index)]
@@ -113,7 +114,8 @@ class SmallAngles:
         rng, at_um, miss_um, dimming = np.random.default_rng(0), self.probes_um, 0.0, 0.0
         for side, falloff in ((self.sources, 1), (self.detectors, 2)):
             some = rng.permutation(np.resize(rng.permutation(len(side.path_um)), 1000))
-            dimming += np.mean(((side.path_um[some, None, None] / side.paths_um(some, at_um)) ** falloff - 1) ** 2)
+            rms_um = np.sqrt(side.mean_square_um2[some, None, None])
+            dimming += np.mean(((rms_um / side.paths_um(some, at_um)) ** falloff - 1) ** 2)
             if side is self.sources or self.correction != "each":
                 miss_um += side.aberration_um(some, at_um) - side.spherical_um(at_um) * (self.correction != "none")
         miss_rad = 2 * np.pi * np.asarray(miss_um) / self.wavelength_um
@@ -153,7 +155,7 @@ class SmallAngles:
 
     def box_filters(self) -> BoxFilters:
         source, detector = self.sources, self.detectors
-        falloff = source.path_um**-2.0, (detector.distance_um / detector.path_um**2) ** 2
+        falloff = 1 / source.mean_square_um2, (detector.distance_um / detector.mean_square_um2) ** 2
         in_source, in_detector = ([jnp.asarray(index) for index in side.index] for side in (source, detector))
         return BoxFilters(in_source, in_detector, list(map(jnp.asarray, falloff)), self.separate)
 

@@ -21,7 +21,7 @@ from optisim.learning.calibration import read_views
 from optisim.learning.cameras import check_capturing, check_unmoved, views_of
 from optisim.learning.checkpoint import Checkpoints
 from optisim.learning.config import Config, ModelConfig
-from optisim.learning.drivers import Drivers, needs_import
+from optisim.learning.drivers import Drivers, find_factories, needs_import
 from optisim.learning.model import hooks_of, trainer_for
 from optisim.learning.surrogate_fit import warn_if_misled
 from optisim.learning.trainer import Trainer
@@ -67,7 +67,7 @@ def fit(
       **settings: such as `epochs`, `batch_size`, `learning_rate`, `seed`, and imperfections such as `control_noise`.
         `optisim train model --help` lists them.
 
-    Example:
+    Examples:
       >>> import flax.linen as nn, numpy as np, optisim
       >>> class Filters(optisim.Optics):
       ...     input_shape, control_shape, output_shape = (3,), (3, 2), (2,)
@@ -100,7 +100,7 @@ def train(
 
     Bad input is refused, and leaves nothing behind. A configuration alone never causes an import.
 
-    Example:
+    Examples:
       >>> import optisim
       >>> config = optisim.MetasurfaceConfig.preset("quick", image_side=8, apertures=64, epochs=1)
       >>> optisim.train(config, pictures=False).metrics["optical_parameters"]
@@ -232,6 +232,7 @@ def start(
             say(f"{folder.path} has already finished")
             return None
     with devices.in_step():
+        find_factories(given.hardware)
         network, data = building.build(config, given, data, task)
         network = building.connect(network.with_views(read_views(folder.path) if resumed else {}), given.hardware)
         network.check_overrides()

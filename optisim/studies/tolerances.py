@@ -87,7 +87,7 @@ def tolerance(
       images: test examples at most.
       out: a folder to save the study in, which is checked first.
 
-    Example:
+    Examples:
       >>> import optisim
       >>> config = optisim.MetasurfaceConfig.preset("quick", image_side=8, apertures=64, epochs=1)
       >>> run = optisim.train(config, pictures=False)
@@ -101,14 +101,14 @@ def tolerance(
         raise OptisimError(f"draws must be from 1 to {MAX_DRAWS:,}, images positive, and the seed from 0 to 2³¹ − 1")
     faults, own_values = network.imperfections(), {name.replace("-", "_"): v for name, v in (values or {}).items()}
     chosen = _chosen(network, faults, [name.replace("-", "_") for name in np.ravel(only).tolist()], own_values)
-    test = run.test_split(data)
-    measure = Measure(run.main_metric, _higher_is_better(network, run, test.take(slice(1000))))
     if threshold is not None and not (
-        0 <= threshold <= 1 if measure.name.endswith("accuracy") else np.isfinite(threshold)
+        0 <= threshold <= 1 if run.main_metric.endswith("accuracy") else np.isfinite(threshold)
     ):
         raise OptisimError(
             f"the threshold must be a finite number, and an accuracy a fraction from 0 to 1, not {threshold}"
         )
+    test = run.test_split(data)
+    measure = Measure(run.main_metric, _higher_is_better(network, run, test.take(slice(1000))))
     about = {"data": Path(run.config.data if data is None else source_name(data)).name, "draws": draws, "seed": seed}
     about |= {"images": min(images, test.size), "data_sha256": test.fingerprint()[:16], "run_sha256": run_hash(run)}
     subject = Subject(about, run.path.resolve() if run.is_own(test, data) and not run.is_changed else None)

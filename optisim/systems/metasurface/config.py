@@ -152,7 +152,7 @@ class MetasurfaceConfig(MetasurfaceSettings):
           random phases, a reading is of the order of the image's mean. Only on the paper's bench, which has no
           `pixel_um`, lens or other part, it is in the paper's tiny units: normalise it before a digital layer.
 
-        Example:
+        Examples:
           >>> import optisim
           >>> bench = optisim.MetasurfaceConfig.preset("slm", camera_pixels=(48, 64), detector_pitch_um=0.0)
           >>> bench.optics((20, 30)).output_shape
