@@ -18,7 +18,8 @@ from optisim.learning.light import light_budget
 from optisim.physics import diffraction, lightfield
 from optisim.physics.grids import grid_points
 from optisim.physics.photodetector import detect, photon_energy_pj
-from optisim.studies.tolerances import Point, Sweep, drawn_metric
+from optisim.studies.draws import DrawnMetric
+from optisim.studies.tolerances import Point, Sweep
 from optisim.systems.metasurface.settings import POINTS
 from optisim.systems.microring.detectors import detected_product, passed_share
 
@@ -227,7 +228,7 @@ def test_training_with_imperfections_and_for_brightness(few_digits, cli, refused
 
     traced, draw = [], ideal.network.draw
     monkeypatch.setattr(ideal.network, "draw", lambda *args, **options: traced.append(1) or draw(*args, **options))
-    sweep = drawn_metric(ideal.network, ideal.params, ideal.test_split())
+    sweep = DrawnMetric(ideal.network, ideal.params, ideal.test_split())
     for size, draws in ((0.1, 8), (0.5, 400)):
         assert sweep(jax.random.split(KEY, draws), thickness_error_rad=size).std() > 0
     assert len(traced) == 1  # so one program, and its memory, serve any size and any number of draws

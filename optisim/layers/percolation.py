@@ -11,9 +11,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from optisim.errors import OptisimError
 from optisim.physics import bitstreams
 from optisim.physics.bitstreams import ONES, Stream
-from optisim.physics.numerics import is_on, straight_through, stuck
+from optisim.physics.numerics import is_on, stored, straight_through, stuck
 from optisim.physics.percolation import digital_neuron, firing_probability
+from optisim.physics.platforms import on_cpu
 from optisim.physics.resistor_grid import analog_neuron, standard_patterns, threshold_between
+from optisim.physics.sharding import split_map
 
 # Site percolation thresholds, by connectivity. Cells start near them, where the firing curve is steepest.
 THRESHOLDS = {4: 0.5927, 8: 0.4073}
@@ -82,16 +84,32 @@ class PercolationLayer(nn.Module):
         weight = self.param("weight", near_threshold, (self.neurons, *self.grid))
         sticking = jax.random.fold_in(key, 1)
         if isinstance(inputs, Stream):
-            heard, weights = Stream(inputs.words[:, wiring], inputs.bits), bitstreams.encode(key, weight, inputs.bits)
-            lit = bitstreams.multiply(heard, weights, bipolar=True).words
-            lit = stuck(sticking, lit, faults.stuck_fraction, ~ONES, ONES, (*weight.shape, 1))
-            return self._fire(bitstreams.trimmed(lit, inputs.bits), faults.contrast)
+            held = stuck(sticking, jnp.zeros(weight.shape, int), faults.stuck_fraction, -1, 1)
+            weights = bitstreams.encode(key, weight, inputs.bits)
+            return self._fire_on_streams(inputs, wiring, weights, held, faults.contrast)
         p = stuck(sticking, lit_probability(inputs[:, wiring], weight), faults.stuck_fraction, 0, 1, weight.shape)
         rates = firing_probability(key, p, bits=bits, connectivity=self.connectivity)
         if not is_on(faults.contrast):
             return rates
         # A straight-through estimator with the digital grid's gradient: an analog grid has no pivotal cells.
         return straight_through(rates, bitstreams.decode(self._fire(bitstreams.encode(key, p, bits), faults.contrast)))
+
+    def _fire_on_streams(self, inputs: Stream, wiring: Array, weights: Stream, held: Array, contrast: Any) -> Stream:
+        """`held` is −1 for a cell that is stuck dark, and 1 for one that is stuck lit."""
+        by_input = stored(inputs.words.swapaxes(0, 1))
+
+        def fired(neuron: tuple[Array, Array, Array]) -> Array:
+            wires, own, held = neuron[0], neuron[1][:, :, None], neuron[2][:, :, None, None]
+            lit = bitstreams.multiply(
+                Stream(by_input[wires], inputs.bits), Stream(own, inputs.bits), bipolar=True
+            ).words
+            lit = stored(jnp.where(held == 0, lit, jnp.where(held > 0, ONES, ~ONES)))
+            return self._fire(bitstreams.trimmed(jnp.moveaxis(lit, 2, 0), inputs.bits), contrast).words
+
+        # One neuron's cells stay in a CPU's cache.
+        neurons = jnp.asarray(wiring), weights.words, held
+        words = split_map(fired, neurons) if on_cpu() else jax.vmap(fired)(neurons)
+        return Stream(words.swapaxes(0, 1), inputs.bits)
 
     def _fire(self, cells: Stream, contrast: Any) -> Stream:
         if not is_on(contrast):

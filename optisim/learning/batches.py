@@ -1,6 +1,6 @@
 """Drawing, augmenting and computing batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -34,11 +34,13 @@ def random_shift(
     return einsum("bxw,bywc->byxc", weights(right, images.shape[2]), moved)
 
 
+def equal_batches(inputs: np.ndarray, most: int) -> Iterator[np.ndarray]:
+    """Batches of one shape, so that a jitted function compiles once. The last repeats its last input to fill it."""
+    size = -(-len(inputs) // -(-len(inputs) // most))
+    for start in range(0, len(inputs), size):
+        yield np.take(inputs, np.arange(start, start + size), axis=0, mode="clip")
+
+
 def in_batches(function: Callable[[Any], Any], inputs: np.ndarray, batch_size: int = 1000) -> np.ndarray:
-    """`function` over all inputs, in batches of one shape so that a jitted one compiles once."""
-    batch_size = -(-len(inputs) // -(-len(inputs) // batch_size))
-    outputs = []
-    for start in range(0, len(inputs), batch_size):
-        batch = np.take(inputs, np.arange(start, start + batch_size), axis=0, mode="clip")
-        outputs.append(np.asarray(function(batch)))
-    return np.concatenate(outputs)[: len(inputs)]
+    """`function` over all inputs, in `equal_batches`."""
+    return np.concatenate([np.asarray(function(batch)) for batch in equal_batches(inputs, batch_size)])[: len(inputs)]

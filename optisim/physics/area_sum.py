@@ -29,7 +29,7 @@ KEPT_ENTRIES = 2**25
 
 @pytree
 class DirectStart:
-    """The fields of the near regions' points, computed afresh in two floats: where they move, or a table would be large."""
+    """The fields of the near regions' points, computed afresh in two floats: if they move, or a table is large."""
 
     # Coordinates in wavelengths as `Wave.split` gives them, along y and x: by (node, site) and by (site, node).
     near: list[Float[Array, "_ _ 2 3"]]

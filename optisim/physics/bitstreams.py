@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
 
-from optisim.physics.numerics import pytree, static
+from optisim.physics.numerics import pytree, static, stored
 
 WORD = 32
 ONES = np.uint32(2**WORD - 1)
@@ -80,7 +80,7 @@ def encode(key: PRNGKeyArray | UInt32[Array, " 2"], value: ArrayLike, bits: int,
       A stream for each element of `value`. Its p is rounded to 16 binary digits.
     """
     p = (jnp.asarray(value, float) + 1) / 2 if bipolar else jnp.asarray(value, float)
-    return trimmed(random_words(key, p[..., None], (*p.shape, word_count(bits))), bits)
+    return stored(trimmed(random_words(key, p[..., None], (*p.shape, word_count(bits))), bits))
 
 
 def share_of(ones: Array, bits: int) -> Array:

@@ -75,7 +75,12 @@ def stored(arrays: T) -> T:
     """
     if not on_cpu():
         return arrays
-    return jax.lax.optimization_barrier(jax.tree.map(lambda a: a / jax.lax.stop_gradient(1 + 0 * a), arrays))
+
+    def over_one(array: Array) -> Array:
+        one = (array | 1) & 1 if jnp.issubdtype(array.dtype, np.integer) else 1 + 0 * array
+        return jax.lax.div(array, jax.lax.stop_gradient(one))
+
+    return jax.lax.optimization_barrier(jax.tree.map(over_one, arrays))
 
 
 @jax.custom_jvp

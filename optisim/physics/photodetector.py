@@ -6,11 +6,12 @@ import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from optisim.physics.numerics import is_on, safe_sqrt, straight_through
+from optisim.physics.numerics import is_on, safe_sqrt, stored, straight_through
 
 PLANCK_C_PJ_UM = 1.986446e-7
 # Counts of a smaller mean are drawn exactly. Above it, a skewed Gaussian is within 0.1% in every probability.
 EXACT_BELOW = 20
+MOST_COUNTED = 46  # past the highest quantile that is drawn at that mean
 # The converter's black level, in standard deviations of the read noise.
 BLACK_LEVEL = 5
 
@@ -26,15 +27,15 @@ def shot_noise(key: PRNGKeyArray, mean: Array) -> Array:
     Means of 20 or more are drawn from a skewed Gaussian approximation. The gradient is that of mean + √mean · ε for a
     standard normal ε, so training can see that more light is less noisy.
     """
-    quantile = jax.random.uniform(key, mean.shape, minval=1e-7, maxval=1 - 1e-6)
+    # Drawn flat, which XLA vectorises on a CPU.
+    quantile = stored(jax.random.uniform(key, (mean.size,), minval=1e-7, maxval=1 - 1e-6)).reshape(mean.shape)
     normal, small = ndtri(quantile), jax.lax.stop_gradient(jnp.minimum(mean, EXACT_BELOW))
     smooth = mean + safe_sqrt(mean) * normal
 
-    def count_on(k: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        count, term, below = state
-        return count + (below < quantile), term * small / k, below + term * small / k
-
-    exact = jax.lax.fori_loop(1, 3 * EXACT_BELOW, count_on, (0 * small, jnp.exp(-small), jnp.exp(-small)))[0]
+    exact, term, left = 0 * small, jnp.exp(-small), quantile
+    for count in range(1, MOST_COUNTED + 1):  # written out, it is one pass over the detectors
+        left -= term
+        exact, term = jnp.where(left > 0, count, exact), term * (small * (1 / count))
     return straight_through(smooth, jnp.where(mean < EXACT_BELOW, exact, jnp.round(smooth + (normal**2 - 1) / 6)))
 
 

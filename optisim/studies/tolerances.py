@@ -7,25 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
 
 from optisim.console import progress_bar, say
 from optisim.data import Split
 from optisim.data.sources import Source, source_name
-from optisim.devices import spread
 from optisim.errors import OptisimError, reading, unknown
 from optisim.layers.optics import Imperfection
-from optisim.learning.batches import in_batches
 from optisim.learning.calibration import predicted, read_calibrations
 from optisim.learning.drivers import surrogate_for
 from optisim.learning.light import light_budget
 from optisim.learning.network import Network
 from optisim.runs.run import Run
+from optisim.studies.draws import DrawnMetric, spare_cores
 from optisim.studies.tolerance_results import Measure, Point, Subject, Sweep, Together, Tolerances
 
-DRAWS_AT_ONCE = 4
 MAX_DRAWS = 100_000
 
 
@@ -34,30 +30,6 @@ def run_hash(run: Run) -> str:
     arrays = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(run.params))
     arrays += repr(sorted(run.network.overrides.items())).encode() * run.is_changed
     return hashlib.sha256(arrays).hexdigest()[:16]
-
-
-def drawn_metric(network: Network, params: PyTree, test: Split, metric: str = "accuracy") -> Callable[..., np.ndarray]:
-    """A function from random keys, and the sizes of imperfections by name, to the metric of each key's device.
-
-    It compiles once for all the sizes of the same imperfections, and holds only a few draws and inputs at a time.
-    """
-    params = jax.device_put(network.prepared(params))
-
-    @spread
-    def outputs(params: PyTree, tables: PyTree, keys: Array, sizes: PyTree, inputs: Array) -> Array:
-        draw = partial(network.draw, params, tables, inputs, sizes=sizes, new_device=True)
-        return jax.vmap(draw, out_axes=1)(keys) if len(keys) > 1 else draw(keys[0])[:, None]
-
-    def measured(keys: Array, **sizes: float) -> np.ndarray:
-        traced, found = {name: jnp.asarray(size, float) for name, size in sizes.items()}, []
-        for some in np.resize(np.arange(len(keys)), (-(-len(keys) // DRAWS_AT_ONCE), min(len(keys), DRAWS_AT_ONCE))):
-            drawn = in_batches(
-                partial(outputs, params, network.tables, keys[some], traced), test.inputs, network.images_at_once
-            )
-            found += [network.measure(one, test.targets) for one in drawn.swapaxes(0, 1)]
-        return np.array([one.get(metric, next(iter(one.values()))) for one in found[: len(keys)]])
-
-    return measured
 
 
 def tolerance(
@@ -118,43 +90,43 @@ def tolerance(
     keys, present = jax.random.split(jax.random.key(seed), draws), {name: network.size(name) for name in faults}
 
     @cache
-    def planned(*overrides: tuple[str, Any]) -> Callable[..., np.ndarray]:
+    def planned(*overrides: tuple[str, Any]) -> DrawnMetric:
         changed = network.changed(overrides={**network.overrides, **dict(overrides)}) if overrides else network
-        return drawn_metric(changed, run.params, test, measure.name)
+        return DrawnMetric(changed, run.params, test, measure.name)
 
     @cache
-    def drawn(*sizes: tuple[str, Any], all_fixed: bool = False) -> np.ndarray:
-        """The metric of each draw. Sizes are traced where they can be, so that a sweep compiles once."""
+    def drawn(*sizes: tuple[str, Any], all_fixed: bool = False) -> Callable[[], np.ndarray]:
+        """Starts on the metric of each draw. Sizes are traced where they can be, so that a sweep compiles once."""
         fixed = {name: size for name, size in sizes if all_fixed or faults[name].replan}
         random = any(faults[name].random and size != faults[name].off for name, size in (present | dict(sizes)).items())
         varied = random or any(network.optics[label].differs_as_made for label in network.optics)
-        measured = planned(*((name, size) for name, size in fixed.items() if size != present[name]))
-        return measured(keys if varied else keys[:1], **{name: size for name, size in sizes if name not in fixed})
+        metric = planned(*((name, size) for name, size in fixed.items() if size != present[name]))
+        return metric.start(pool, keys if varied else keys[:1], {n: size for n, size in sizes if n not in fixed})
 
     def without(name: str) -> float:
-        return float(
-            (drawn() if present[name] == faults[name].off else drawn((name, faults[name].off), all_fixed=True)).mean()
-        )
+        found = drawn() if present[name] == faults[name].off else drawn((name, faults[name].off), all_fixed=True)
+        return float(found().mean())
 
-    bound = measure.bound(float(drawn().mean())) if threshold is None else threshold
-
-    def point(value: float, found: np.ndarray) -> Point:
-        low, high = np.quantile(found, [0.05, 0.95]).tolist()
+    def point(value: float, waiting: Callable[[], np.ndarray]) -> Point:
+        low, high = np.quantile(found := waiting(), [0.05, 0.95]).tolist()
         return Point(value, float(found.mean()), low, high, float(measure.passes(found, bound).mean()))
 
     sweeps, together = {}, None
-    with progress_bar("tolerance", sum(map(len, chosen.values()))) as advance:
+    with spare_cores(network) as pool, progress_bar("tolerance", sum(map(len, chosen.values()))) as advance:
+        bound = measure.bound(float(drawn()().mean())) if threshold is None else threshold
+        for name, size in ((name, size) for name, sizes in chosen.items() for size in sizes if pool):
+            drawn((name, size))  # so that the pool computes while the next is planned and compiled
         for name, sizes in chosen.items():
             sweeps[name] = Sweep(without(name), [], measure)
             for size in sizes:
                 sweeps[name].points.append(point(size, drawn((name, size))))
                 advance(1)
-    worst = {
-        name: sizes[-1] if name in own_values else sweeps[name].limit or sizes[0] for name, sizes in chosen.items()
-    }
-    if len(sweeps) > 1:
-        words = ", ".join(f"{name} {size:g}" for name, size in worst.items())
-        together = Together(words, point(len(worst), drawn(*worst.items())))
+        worst = {
+            name: sizes[-1] if name in own_values else sweeps[name].limit or sizes[0] for name, sizes in chosen.items()
+        }
+        if len(sweeps) > 1:
+            words = ", ".join(f"{name} {size:g}" for name, size in worst.items())
+            together = Together(words, point(len(worst), drawn(*worst.items())))
     photons = sweeps["photons"].limit if "photons" in sweeps else None
     study = Tolerances(
         sweeps, together, bound, light_budget(network, run.params, test.inputs, photons) if photons else {}, subject

@@ -13,8 +13,8 @@ from optisim.learning.model import hooks_of
 from optisim.output.figures import curves
 from optisim.runs.building import Given, network_for
 from optisim.runs.run import Run
+from optisim.studies.draws import DrawnMetric
 from optisim.studies.reproduce.study import Study, accuracy, on_rig, percent, trainer_of
-from optisim.studies.tolerances import drawn_metric
 from optisim.systems.metasurface import MetasurfaceConfig
 
 DATA = ("mnist",)
@@ -44,7 +44,7 @@ def _surface(study: Study, name: str, preset: str = "paper", /, **changes: Any) 
 
 def _under(run: Run, draws: int = 1, /, **changes: Any) -> float:
     """The run's mean test accuracy with other settings."""
-    measured = drawn_metric(run.network.changed(overrides=changes), run.params, run.test_split())
+    measured = DrawnMetric(run.network.changed(overrides=changes), run.params, run.test_split())
     return float(measured(jax.random.split(jax.random.key(0), draws)).mean())
 
 
@@ -104,7 +104,7 @@ def _photons(study: Study) -> None:
     }
     counts, lines = 10.0 ** np.arange(2, 9), {}
     for name, run in runs.items():
-        sweep = drawn_metric(run.network, run.params, test := run.test_split())
+        sweep = DrawnMetric(run.network, run.params, test := run.test_split())
         keys = jax.random.split(jax.random.key(0), DRAWS)
         lines[name] = (
             counts,

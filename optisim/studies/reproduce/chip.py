@@ -6,9 +6,9 @@ import jax
 from optisim.layers.microring import convert
 from optisim.runs.run import Run
 from optisim.runs.training import fit
+from optisim.studies.draws import DrawnMetric
 from optisim.studies.reproduce.networks import LSTM, ResidualCNN, Transformer
 from optisim.studies.reproduce.study import Study, percent
-from optisim.studies.tolerances import drawn_metric
 
 DATA = ("mnist",)
 NETWORKS = {"transformer": Transformer(), "residual-cnn": ResidualCNN(), "lstm": LSTM()}
@@ -39,7 +39,7 @@ def _convert(study: Study, name: str, model: nn.Module) -> None:
     ideal, tuned = train("converted", converted, epochs=0), train("fine-tuned", converted, **FINE_TUNING, **ERRORS)
 
     def over_chips(run: Run) -> str:
-        found = drawn_metric(tuned.network, run.params, test)(jax.random.split(jax.random.key(0), CHIPS))
+        found = DrawnMetric(tuned.network, run.params, test)(jax.random.split(jax.random.key(0), CHIPS))
         return f"{percent(found.mean())}; the worst chip {percent(found.min())}"
 
     metrics = ideal.metrics

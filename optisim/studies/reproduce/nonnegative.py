@@ -4,8 +4,8 @@ from typing import Any
 
 from optisim.output.figures import curves
 from optisim.runs.run import Run
+from optisim.studies.draws import DrawnMetric
 from optisim.studies.reproduce.study import Study, outcome, percent
-from optisim.studies.tolerances import drawn_metric
 from optisim.systems.nonnegative import NonNegativeConfig
 
 DATA = ("fashion-mnist",)
@@ -70,7 +70,7 @@ def _on_optics(study: Study, run: Run) -> None:
         ("attenuators", "non-negative, attenuators"),
     ):
         network = run.network.changed(overrides={"optics": optics})
-        measured, cost = drawn_metric(network, run.params, test), network.model.measurements(network, run.params, test)
+        measured, cost = DrawnMetric(network, run.params, test), network.model.measurements(network, run.params, test)
         quiet, *noisy = (float(measured(run.config.test_key[None], detector_noise=noise)[0]) for noise in (0, *NOISE))
         ours = f"{percent(quiet)}; {cost['optical_multiplications']:,} weights, {cost['energy_pj'] / 1000:,.0f} nJ, "
         ours += f"{cost['latency_us']:.3g} µs (partly illustrative)"

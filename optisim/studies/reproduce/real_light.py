@@ -10,9 +10,9 @@ import numpy as np
 from optisim.learning.checkpoint import Checkpoints
 from optisim.output.figures import curves
 from optisim.runs.run import Run
+from optisim.studies.draws import DrawnMetric
 from optisim.studies.reproduce import independent, transform
 from optisim.studies.reproduce.study import Study, outcome, percent
-from optisim.studies.tolerances import drawn_metric
 from optisim.systems.metasurface import MetasurfaceConfig
 from optisim.systems.metasurface.settings import WHOLE_PIXELS
 
@@ -92,7 +92,7 @@ def _report(study: Study, name: str, run: Run, target: str, data: str = "mnist")
 
 def _report_faults(study: Study, name: str, run: Run, photons: float, target: str = "", *, check: bool = True) -> None:
     faults: dict[str, Any] = {"phase_levels": LEVELS, "thickness_error_rad": ERROR_RAD, "photons": photons}
-    measured = drawn_metric(run.network.changed(overrides=faults), run.params, run.test_split())
+    measured = DrawnMetric(run.network.changed(overrides=faults), run.params, run.test_split())
     name = f"{name}: {LEVELS} levels, {ERROR_RAD} rad and {photons:,.0f} photons"
     study.report(name, "mnist", percent(measured(jax.random.split(jax.random.key(0), DRAWS)).mean()), target=target)
     if check:

@@ -15,13 +15,14 @@ from optisim.hardware.protocol import Shapes
 from optisim.layers.optics import Imperfection, Optics
 from optisim.layers.percolation import Faults, PercolationClassifier
 from optisim.output.tables import long_table
-from optisim.physics.bitstreams import word_count
+from optisim.physics.bitstreams import WORD, word_count
+from optisim.physics.platforms import by_platform
 from optisim.systems.percolation import pictures
 from optisim.systems.percolation.rig import PercolationRig
 from optisim.systems.percolation.settings import PercolationSettings
 from optisim.systems.percolation.surrogate import PercolationSurrogate
 
-WORDS_AT_ONCE = 2**21
+WORDS_AT_ONCE = 2**20, 2**26  # on a CPU, which takes one grid at a time, and on an accelerator
 
 
 class PercolationGrids(Optics):
@@ -62,7 +63,9 @@ class PercolationGrids(Optics):
     @property
     def images_at_once(self) -> int:
         config = self.current
-        return max(1, WORDS_AT_ONCE // (self.cells * (config.bits if config.contrast else word_count(config.bits))))
+        cells = self.cells // by_platform(self.grids, 1) * (WORD if config.contrast else 1)
+        streams = cells + self.grids + math.prod(self.input_shape)
+        return int(np.clip(by_platform(*WORDS_AT_ONCE) // (streams * word_count(config.bits)), 1, 10_000))
 
     def training_bytes(self, batch_size: int) -> float:
         wiring = self.grids * max([math.prod(self.input_shape), *self.settings.hidden])
