@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Complex, Float, PRNGKeyArray, PyTree
 
-from optisim.physics.area_sum import AreaSum, Crossing
+from optisim.physics.area_sum import Crossing
 from optisim.physics.freespace import FreeSpace
 from optisim.physics.numerics import pytree, require_shape, static
 from optisim.physics.padded_spread import PaddedSpread, WavelengthFilters, cheaper
-from optisim.physics.point_spread import FocusedTransform, PointSpread, Transform
+from optisim.physics.point_spread import FocusedTransform, Transform
 from optisim.physics.quadrature import gauss_count
 from optisim.physics.sampling import Request, Sampling
 from optisim.physics.small_angles import small_angles
@@ -39,13 +39,14 @@ class LightPlan:
     """A bench's tables, with leading axes for the directions of misalignment and for the wavelengths.
 
     Attributes:
+      shared: the `AreaSum`, `PointSpread` or `PaddedSpread` that takes the sums.
       weight: each wavelength's share of the power, times (λ₀/λ)² for an aperture's factor A/(iλ).
       wavelengths_drawn: how many of them one call uses.
       shape: (layers, rows, columns) of the masks.
       cost: about the operations of one call, for each surface.
     """
 
-    shared: AreaSum | PointSpread | PaddedSpread
+    shared: Any
     tables: Crossing | Transform | FocusedTransform | WavelengthFilters
     wavelength_um: Float[Array, " wavelengths"]
     weight: Float[Array, " wavelengths"]

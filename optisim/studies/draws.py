@@ -17,16 +17,16 @@ from optisim.data import Split
 from optisim.learning.batches import equal_batches
 from optisim.learning.network import Network
 from optisim.memory import available_bytes
-from optisim.physics.platforms import on_cpu
+from optisim.physics.platforms import by_platform, on_cpu
 
-DRAWS_AT_ONCE = 4
+DRAWS_AT_ONCE = 1, 4  # on a CPU, and on an accelerator
 MOST_THREADS = 4
 
 
 @contextmanager
 def spare_cores(network: Network) -> Iterator[Executor | None]:
     """Threads to compute draws side by side, if they would help and fit. One program seldom fills a CPU's cores."""
-    fit = available_bytes() // (4 * DRAWS_AT_ONCE * network.training_bytes + 2e9)
+    fit = available_bytes() // (4 * network.training_bytes + 2e9)
     if (threads := int(min(os.cpu_count() or 1, MOST_THREADS, fit))) < 2 or devices.count() > 1 or not on_cpu():
         yield None
         return
@@ -58,11 +58,12 @@ class DrawnMetric:
     def start(self, pool: Executor | None, keys: Array, sizes: dict[str, float]) -> Callable[[], np.ndarray]:
         """Begin in the pool, if there is one, and return the function that waits for the result."""
         network, traced = self.network, {name: jnp.asarray(size, float) for name, size in sizes.items()}
-        groups = np.resize(np.arange(len(keys)), (-(-len(keys) // DRAWS_AT_ONCE), min(len(keys), DRAWS_AT_ONCE)))
+        together = min(len(keys), by_platform(*DRAWS_AT_ONCE))
+        groups = np.resize(np.arange(len(keys)), (-(-len(keys) // together), together))
         given, at_once = (self.params, network.tables), network.images_at_once
         program: Any = self.program
         if pool is not None:  # models are traced in this thread alone
-            if (kind := (groups.shape[1], *sorted(sizes))) not in self.compiled:
+            if (kind := (together, *sorted(sizes))) not in self.compiled:
                 batch = next(equal_batches(self.test.inputs, at_once))
                 self.compiled[kind] = program.lower(*given, keys[groups[0]], traced, batch).compile()
             program = self.compiled[kind]
