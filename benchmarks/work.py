@@ -55,11 +55,11 @@ def step_work(problem):
 
 @cache
 def machine_rates():
-    """Operations a second in a large matrix product, and bytes a second in a sum that fits no cache."""
+    """Operations a second in a large product, and bytes a second in a matrix–vector product that fits no cache."""
     side = 2048 if jax.default_backend() == "cpu" else 8192
-    square, long = jnp.ones((side, side)), jnp.ones(2**26)
-    product, total = jitted_timer(matmul, square, square), jitted_timer(jnp.vdot, long, long + 1)
-    return 2 * side**3 / min(product() for _ in range(3)), 2 * long.nbytes / min(total() for _ in range(3))
+    square, long = jnp.ones((side, side)), jnp.ones((2**14, 2**13))
+    product, total = jitted_timer(matmul, square, square), jitted_timer(matmul, long, long[0])
+    return 2 * side**3 / min(product() for _ in range(3)), long.nbytes / min(total() for _ in range(3))
 
 
 def against_limit(work, seconds):

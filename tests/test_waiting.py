@@ -9,7 +9,7 @@ import pytest
 import optisim
 from optisim.cli.parser import COMMANDS
 
-ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "TF_CPP"))}
 
 
 def python(program, **variables):
@@ -50,8 +50,9 @@ def test_a_second_command_compiles_nothing_slow_and_the_cache_is_private_and_bou
     def command(**variables):
         words = ["train", "percolation", "--data", str(few_digits), "--epochs", "1", "--voters", "1", "--no-pictures"]
         program = f"""
-import jax
 from optisim.cli import main
+main(["train"])
+import jax
 jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_hits") and print("hit"))
 assert not main({words} + ["--out", {str(tmp_path / "run")!r}, "--overwrite"])
 print("bound", jax.config.values["jax_compilation_cache_max_size"])
@@ -64,7 +65,7 @@ print("bound", jax.config.values["jax_compilation_cache_max_size"])
     (folder / "killed-while-written-cache").write_bytes(largest.read_bytes()[:100])
     shown, said = command()
     assert shown.count("hit\n") == 1 + len(others) and "bound 500000000" in shown
-    assert "Warning" not in said and not (folder / "killed-while-written-cache").exists()
+    assert "Warning" not in said and ".cc:" not in said and not (folder / "killed-while-written-cache").exists()
 
 
 @pytest.fixture(scope="module")

@@ -2,8 +2,10 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from optisim.cli.parser import parse
 from optisim.errors import OptisimError
@@ -13,6 +15,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # redirected output on Windows has no Greek letters
+    if "jax" not in sys.modules and version("jaxlib").startswith(("0.10.", "0.11.")):
+        # It logs two long errors, about a processor that does match, for each program that it loads from the cache.
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
         return _run(parse(list(sys.argv[1:] if argv is None else argv)))
     except OptisimError as error:

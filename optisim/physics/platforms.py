@@ -4,19 +4,24 @@ A CPU wants pieces that stay in its cache, and XLA is slow there at some reducti
 operations.
 """
 
-from typing import TypeVar
+from contextlib import AbstractContextManager
+from typing import Literal, TypeVar
 
 import jax
 
 T = TypeVar("T")
 
-# `with tuned_for("cuda"):` traces for another platform than this machine's, as `jax.export` needs.
-tuned_for = jax.make_user_context(default_value=None)
+_platform = jax.make_user_context(default_value=None)
+
+
+def tuned_for(platform: Literal["cpu", "cuda", "rocm", "tpu"]) -> AbstractContextManager:
+    """A context that traces for another platform than this machine's, as `jax.export` needs."""
+    return _platform(platform)
 
 
 def on_cpu() -> bool:
     """Whether what is being traced will run on a CPU."""
-    return (tuned_for.value or jax.default_backend()) == "cpu"
+    return (_platform.value or jax.default_backend()) == "cpu"
 
 
 def by_platform(cpu: T, accelerator: T) -> T:
