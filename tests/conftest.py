@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -49,6 +50,14 @@ def compile_quickly(request):
         if quickly and jax.__version_info__ < (0, 11):
             patch.setattr(compiler, "get_compile_options", with_older_emitter)
         yield
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled program holds many memory maps, of which Linux allows a process 65,530."""
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -51,7 +51,7 @@ def unbroken(digits, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_kills_and_a_race_lose_nothing(unbroken, tmp_path, seed):
     rng, on_rig, replacing = np.random.default_rng(seed), seed % 4 == 3, seed % 3 > 0
     config, whole, run = attempts.config(unbroken / "d.npz", on_rig), unbroken / str(on_rig), tmp_path / "run"

@@ -27,7 +27,7 @@ BY_SYSTEM = {
     "lightfield": {},
     "microring": {"prune_step": 60, "programming": "ring-by-ring"},
     "nonnegative": {"hidden": (2,)},
-    "percolation": {"voters": 1, "grid_rows": 2, "grid_columns": 2},
+    "percolation": {"voters": 1, "grid_rows": 2, "grid_columns": 2, "bits": 4096},
 }
 # The smallest modulator whose camera can be registered.
 BENCH = DESIGN | {"detectors": 6, "head": (2,), "captures": 256, "settings_per_epoch": 1, "batch_size": 20}

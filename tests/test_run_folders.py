@@ -214,7 +214,7 @@ def test_a_camera_that_freezes_stops_the_run_which_resumes_from_the_last_good_ca
     config = attempts.config(few_digits, on_rig=True, epochs=2)
     whole = optisim.train(config, tmp_path / "whole", hardware=Freezing(np.inf), pictures=False)
     with pytest.raises(OptisimError, match="repeats one frame"):
-        optisim.train(config, tmp_path / "run", hardware=Freezing(62), pictures=False)
+        optisim.train(config, tmp_path / "run", hardware=Freezing(66), pictures=False)
     resumed = optisim.train(config, tmp_path / "run", hardware=Freezing(np.inf), resume=True, pictures=False)
     np.testing.assert_array_equal(resumed.params["phase_rad"], whole.params["phase_rad"])
     assert resumed.metrics["test_accuracy"] == whole.metrics["test_accuracy"]

@@ -55,7 +55,7 @@ DESIGNS = {
         [{"kernels": (4,), "prune_step": 1, **DETECTOR}, {"output_bits": 6}, {}],
     ),
     "nonnegative": ({"hidden": (3,)}, [{"optics": "attenuators", **DETECTOR}]),
-    "percolation": ({"voters": 1, "grid_rows": 2, "grid_columns": 2}, [{"connectivity": 4}]),
+    "percolation": ({"voters": 1, "grid_rows": 2, "grid_columns": 2, "bits": 4096}, [{"connectivity": 4}]),
 }
 # Only for the design in the simulator. The drift per kelvin shows at another temperature, as in a tolerance study.
 SIMULATED = {"microring": {"drift_k": 0.01}}
