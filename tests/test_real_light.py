@@ -152,6 +152,14 @@ def test_padded_ffts_give_the_integral_over_a_spectrum_and_its_gradient(thin, de
     assert np.linalg.norm(gradient - exact_gradient) < 0.05 * np.linalg.norm(exact_gradient)
 
 
+def test_regions_as_wide_as_an_apertures_pattern_do_not_take_padded_ffts(monkeypatch):
+    monkeypatch.setattr(padded_spread, "FFT_COST", 0)
+    space = FreeSpace(DISPLAY, (24, 24), 8.0, 8.0, rectangles([[0, 0], [900, 0]], 9000.0), (2e5, 2e5), (1e5,))
+    training, test = (plan_light(space, lines(0.532), samples=samples) for samples in (1, 0))
+    masks = random_masks(space)
+    assert relative_error(matrix(training, masks, jax.random.key(0)), np.asarray(matrix(test, masks))) < 0.02
+
+
 @pytest.mark.slow
 def test_a_spectrum_converges_and_training_meets_other_wavelengths():
     space, led = FreeSpace(pixels((2, 2), 100.0), (16, 16), 8.0, 8.0, FAR, (5e4, 5e4)), lines(0.532, 1, 0.1, "gaussian")

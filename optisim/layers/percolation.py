@@ -99,10 +99,8 @@ class PercolationLayer(nn.Module):
         by_input = stored(inputs.words.swapaxes(0, 1))
 
         def fired(neuron: tuple[Array, Array, Array]) -> Array:
-            wires, own, held = neuron[0], neuron[1][:, :, None], neuron[2][:, :, None, None]
-            lit = bitstreams.multiply(
-                Stream(by_input[wires], inputs.bits), Stream(own, inputs.bits), bipolar=True
-            ).words
+            heard, own = Stream(by_input[neuron[0]], inputs.bits), Stream(neuron[1][:, :, None], inputs.bits)
+            lit, held = bitstreams.multiply(heard, own, bipolar=True).words, neuron[2][:, :, None, None]
             lit = stored(jnp.where(held == 0, lit, jnp.where(held > 0, ONES, ~ONES)))
             return self._fire(bitstreams.trimmed(jnp.moveaxis(lit, 2, 0), inputs.bits), contrast).words
 

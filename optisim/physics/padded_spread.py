@@ -23,6 +23,8 @@ from optisim.physics.spectrum import Spectrum
 # For each number in an FFT, the operations of a matrix product that take as long.
 FFT_COST = 250
 MOST_TABLE_BYTES = 5e8
+# As a share of an aperture's own pattern, which is taken to be straight across them. That then costs under 1%.
+WIDEST_BOXES = 0.15
 
 
 @pytree
@@ -96,13 +98,9 @@ class PaddedAngles:
 
     def bytes(self, surfaces: int) -> tuple[float, float]:
         """The memory of one wavelength's tables, and that of the work."""
-        tables, entries = (
-            4.0 * float(np.dot(self.rows, self.padded)),
-            len(self.space.sources) * len(self.space.detectors),
-        )
-        return tables, 60 * tables + surfaces * (
-            24.0 * entries + self.drawn * (80.0 * math.prod(self.padded) + 3 * tables)
-        )
+        tables = 4.0 * float(np.dot(self.rows, self.padded))
+        using = self.drawn * (80.0 * math.prod(self.padded) + 3 * tables)
+        return tables, 60 * tables + surfaces * (using + 24.0 * len(self.space.sources) * len(self.space.detectors))
 
     def shared(self) -> PaddedSpread:
         path_um = jnp.asarray(self._path_um(self.small.apertures_um))
@@ -163,7 +161,8 @@ def _interpolation_error(node_um: np.ndarray, spectrum: Spectrum, spread_um: flo
 
 def cheaper(small: SmallAngles, spectrum: Spectrum, drawn: int, error: float, *, thin: bool) -> Any:
     """The padded FFTs if they hold and cost less, and otherwise `small` itself."""
-    if not small.in_focus or small.correction == "each":
+    widest = sum(max(width.max() for width in side.width) for side in (small.sources, small.detectors))
+    if not small.in_focus or small.correction == "each" or widest * small.width_um / small.wavelength_um > WIDEST_BOXES:
         return small
     padded = PaddedAngles(small, spectrum, drawn, error, thin=thin)
     tables = padded.bytes(1)[0] * len(spectrum.weight) * (8 if small.space.misalignment_um else 1)

@@ -19,7 +19,7 @@ LARGEST_ERROR = 0.01
 MOST_SEPARATE = 256
 # The model is compared with the exact wave at so many points along each side of the layer.
 PROBES = 12
-# A layer is in focus if the phase across one aperture differs by fewer cycles than this between its two edges.
+# A layer is in focus if the phase across one aperture differs by fewer cycles than this between the layer's edges.
 IN_FOCUS = 2e-3
 # Light adds as fields over about λz/w of the layer, for boxes of width w. Paths matter over so many times that.
 COHERENT_WIDTHS = 3
