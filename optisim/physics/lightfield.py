@@ -149,9 +149,14 @@ class Panels:
         return len(self.in_y), self.in_y.shape[-1], self.in_x.shape[-1]
 
     def along_paths(self, controls: Array, down: Array, across: Array) -> Array:
+        """`down` has each path's weights on each panel's cells or, which is quicker, the index of its one cell."""
+
+        def sampled(values: Array, down: Array, across: Array) -> Array:
+            return taken(matmul(values, across.T), down) if down.ndim == 1 else sample_panel(values, down, across)
+
         if self.shared_polarizers:
-            return malus(sum(map(sample_panel, controls, down, across)), self.leakage)
-        return math.prod(map(sample_panel, malus(controls, self.leakage), down, across))  # type: ignore[return-value,arg-type]
+            return malus(sum(map(sampled, controls, down, across)), self.leakage)
+        return math.prod(map(sampled, malus(controls, self.leakage), down, across))  # type: ignore[return-value,arg-type]
 
     def along_rays(self, controls: Array) -> Array:
         if self.bundles is None:

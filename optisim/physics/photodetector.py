@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtri
+from jax.scipy.special import erfinv
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from optisim.physics.numerics import is_on, safe_sqrt, stored, straight_through
@@ -29,7 +29,7 @@ def shot_noise(key: PRNGKeyArray, mean: Array) -> Array:
     """
     # Drawn flat, which XLA vectorises on a CPU.
     quantile = stored(jax.random.uniform(key, (mean.size,), minval=1e-7, maxval=1 - 1e-6)).reshape(mean.shape)
-    normal, small = ndtri(quantile), jax.lax.stop_gradient(jnp.minimum(mean, EXACT_BELOW))
+    normal, small = 2**0.5 * erfinv(2 * quantile - 1), jax.lax.stop_gradient(jnp.minimum(mean, EXACT_BELOW))
     smooth = mean + safe_sqrt(mean) * normal
 
     exact, term, left = 0 * small, jnp.exp(-small), quantile

@@ -33,7 +33,7 @@ def frames(
         # Sharded by source, as the matrix is, so that no compute device holds the whole matrix.
         return matmul(split(images, 1), transfer_matrix(array, controls))
 
-    def summed(rows: Array, lit: Array, shared: tuple[Panels, Array]) -> Array:
+    def summed(rows: Array, lit: Array, shared: tuple) -> Array:
         light = jax.checkpoint(lambda row, lit: matmul(lit, _of_row(*shared, row)))
         empty = jnp.zeros((lit.shape[1], side**2), jnp.result_type(lit, controls, float))
         return jax.lax.scan(lambda total, each: (total + light(*each), None), empty, (rows, lit))[0][None]
@@ -51,25 +51,26 @@ def weighted_sums(
     if not isinstance(array, Panels) or not is_by_rows(side := array.control_shape[-1]):
         return matmul(transfer_matrix(array, controls), weights)
 
-    def each(rows: Array, _: None, shared: tuple[Panels, Array, Array]) -> Array:
-        return jax.lax.map(jax.checkpoint(lambda row: matmul(_of_row(*shared[:2], row), shared[2])), rows)
+    def each(rows: Array, _: None, shared: tuple) -> Array:
+        return jax.lax.map(jax.checkpoint(lambda row: matmul(_of_row(*shared[:-1], row), shared[-1])), rows)
 
     by_column = weights.reshape(side, side, -1).swapaxes(0, 1).reshape(weights.shape)
     return _on_devices(each, np.arange(side), None, array, controls, by_column)[:side].reshape(weights.shape)
 
 
-def _on_devices(function: Callable, rows: np.ndarray, per_row: Array | None, *shared: Any) -> Array:
+def _on_devices(function: Callable, rows: np.ndarray, per_row: Array | None, array: Panels, *more: Any) -> Array:
+    shared = array, array.in_x.argmax(axis=-1), *more
     axes = 0, jax.tree.map(lambda _: 0, per_row), jax.tree.map(lambda _: None, shared)
     return in_parts(function, (jnp.asarray(rows), per_row, shared), axes, 0)
 
 
-def _of_row(array: Panels, controls: Array, row: Array) -> Float[Array, "side detectors"]:
-    """The matrix of one row of sources, with the detectors column by column."""
+def _of_row(array: Panels, cell_x: Array, controls: Array, row: Array) -> Float[Array, "side detectors"]:
+    """The matrix of one row of sources, with the detectors column by column. `cell_x` is for bundles."""
     require_shape("controls", controls, *array.control_shape)
     side = array.control_shape[-1]
     if array.bundles is None:
         rays = array.along_paths(controls.mT, array.in_x, jax.lax.dynamic_slice_in_dim(array.in_y, row * side, side, 1))
     else:
         y, x = array.bundles
-        rays = x.mean(matmul(array.along_paths(controls.mT, array.in_x, array.in_y[:, y.path[row]]), y.share[row].T))
+        rays = x.mean(matmul(array.along_paths(controls.mT, cell_x, array.in_y[:, y.path[row]]), y.share[row].T))
     return stored(rays * jax.lax.dynamic_slice_in_dim(array.gain_by_offset, side - 1 - row, side, 1)).reshape(side, -1)

@@ -101,7 +101,7 @@ def tolerance(
         random = any(faults[name].random and size != faults[name].off for name, size in (present | dict(sizes)).items())
         varied = random or any(network.optics[label].differs_as_made for label in network.optics)
         metric = planned(*((name, size) for name, size in fixed.items() if size != present[name]))
-        return metric.start(pool, keys if varied else keys[:1], {n: size for n, size in sizes if n not in fixed})
+        return metric.start(threads, keys if varied else keys[:1], {n: size for n, size in sizes if n not in fixed})
 
     def without(name: str) -> float:
         found = drawn() if present[name] == faults[name].off else drawn((name, faults[name].off), all_fixed=True)
@@ -112,10 +112,10 @@ def tolerance(
         return Point(value, float(found.mean()), low, high, float(measure.passes(found, bound).mean()))
 
     sweeps, together = {}, None
-    with spare_cores(network) as pool, progress_bar("tolerance", sum(map(len, chosen.values()))) as advance:
+    with spare_cores(network) as threads, progress_bar("tolerance", sum(map(len, chosen.values()))) as advance:
         bound = measure.bound(float(drawn()().mean())) if threshold is None else threshold
-        for name, size in ((name, size) for name, sizes in chosen.items() for size in sizes if pool):
-            drawn((name, size))  # so that the pool computes while the next is planned and compiled
+        for name, size in ((name, size) for name, sizes in chosen.items() for size in sizes if threads):
+            drawn((name, size))  # so that they compute while the next is planned
         for name, sizes in chosen.items():
             sweeps[name] = Sweep(without(name), [], measure)
             for size in sizes:
