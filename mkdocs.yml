@@ -38,7 +38,8 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             docstring_section_style: list
-            docstring_options: {warn_unknown_params: false, returns_multiple_items: false}
+            # One entry may describe several arguments.
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false, returns_multiple_items: false}
 
 nav:
   - Start: index.md

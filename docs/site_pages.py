@@ -18,7 +18,10 @@ COPIED = ("CITATION.cff", "examples/tio2_pillars.py")
 def _notebook_pages():
     titles = {}
     for name in NAMES:
-        text, made = MarkdownExporter().from_notebook_node(with_outputs(name), {"output_files_dir": name})
+        notebook = with_outputs(name)
+        for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]  # that is progress
+        text, made = MarkdownExporter().from_notebook_node(notebook, {"output_files_dir": name})
         titles[name] = re.search(r"^# (.*)", text, re.MULTILINE)[1]
         yield f"notebooks/{name}.md", text
         yield from ((f"notebooks/{path}", picture) for path, picture in made["outputs"].items())
