@@ -74,6 +74,8 @@ def test_grids_fire_alike_in_an_accelerators_chunks(rng):
             analog = resistor_grid.analog_neuron(bitstreams.Stream(cells.words[:3], 600), 14.0, 0.3)
             fired.append(np.concatenate([percolation.digital_neuron(cells, connectivity=4).words, analog.words]))
     assert fired[0].any() and np.array_equal(*fired)
+    with pytest.raises(ValueError, match="cpu, cuda"):
+        tuned_for("CPU")
 
 
 @pytest.mark.parametrize("reach", [1e-3, 7, 1e4])

@@ -3,10 +3,13 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import yaml
 
 import optisim
+from optisim.cli import main
 from optisim.cli.parser import COMMANDS
 
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "TF_CPP"))}
@@ -27,6 +30,13 @@ runpy.run_module("optisim", run_name="__main__")
 """
     shown, _ = python(program)
     assert all(name in shown for name in COMMANDS) and shown.endswith("imported: []\n")
+
+
+def test_the_version_is_the_one_to_cite(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    citation = yaml.safe_load((Path(__file__).parents[1] / "CITATION.cff").read_text(encoding="utf-8"))
+    assert capsys.readouterr().out == f"optisim {citation['version']}\n"
 
 
 def test_the_package_loads_at_its_first_use_and_changes_no_setting():
@@ -63,8 +73,9 @@ print("bound", jax.config.values["jax_compilation_cache_max_size"])
     assert folder.stat().st_mode & 0o777 == 0o700
     largest, *others = sorted(folder.glob("*-cache"), key=lambda file: -file.stat().st_size)
     (folder / "killed-while-written-cache").write_bytes(largest.read_bytes()[:100])
+    largest.write_bytes(b"damaged")
     shown, said = command()
-    assert shown.count("hit\n") == 1 + len(others) and "bound 500000000" in shown
+    assert shown.count("hit\n") == len(others) and "bound 500000000" in shown
     assert "Warning" not in said and ".cc:" not in said and not (folder / "killed-while-written-cache").exists()
 
 

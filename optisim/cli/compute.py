@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,6 +45,7 @@ def keep_compiled_programs() -> None:
         if os.name == "posix" and (folder.stat().st_uid != os.getuid() or folder.stat().st_mode & 0o022):
             return
         _drop_unfinished(folder)
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")  # it then compiles
         jax.config.update("jax_compilation_cache_dir", str(folder))
         for name, value in (
             ("jax_compilation_cache_max_size", CACHE_BYTES),

@@ -2,6 +2,7 @@
 
 import argparse
 from importlib import import_module
+from importlib.metadata import version
 from typing import Any, NoReturn
 
 from optisim.errors import OptisimError, unknown
@@ -43,6 +44,7 @@ class Parser(argparse.ArgumentParser):
 def parse(words: list[str]) -> argparse.Namespace:
     """The arguments of a command line, with the `action` that takes them."""
     parser = Parser(prog="optisim", description="Simulate and train neural networks made of incoherent light.")
+    parser.add_argument("--version", action="version", version=f"optisim {version('optisim-jax')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, (module, help) in COMMANDS.items():
         sub = commands.add_parser(name, help=help, description=help)

@@ -5,17 +5,20 @@ operations.
 """
 
 from contextlib import AbstractContextManager
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import jax
 
 T = TypeVar("T")
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 _platform = jax.make_user_context(default_value=None)
 
 
-def tuned_for(platform: Literal["cpu", "cuda", "rocm", "tpu"]) -> AbstractContextManager:
+def tuned_for(platform: str) -> AbstractContextManager:
     """A context that traces for another platform than this machine's, as `jax.export` needs."""
+    if platform not in PLATFORMS:
+        raise ValueError(f"the platform must be one of {', '.join(PLATFORMS)}, not {platform!r}")
     return _platform(platform)
 
 
