@@ -15,7 +15,6 @@ from optisim.physics.numerics import is_on, stored, straight_through, stuck
 from optisim.physics.percolation import digital_neuron, firing_probability
 from optisim.physics.platforms import on_cpu
 from optisim.physics.resistor_grid import analog_neuron, standard_patterns, threshold_between
-from optisim.physics.sharding import split_map
 
 # Site percolation thresholds, by connectivity. Cells start near them, where the firing curve is steepest.
 THRESHOLDS = {4: 0.5927, 8: 0.4073}
@@ -106,7 +105,7 @@ class PercolationLayer(nn.Module):
 
         # One neuron's cells stay in a CPU's cache.
         neurons = jnp.asarray(wiring), weights.words, held
-        words = split_map(fired, neurons) if on_cpu() else jax.vmap(fired)(neurons)
+        words = jax.lax.map(fired, neurons) if on_cpu() else jax.vmap(fired)(neurons)
         return Stream(words.swapaxes(0, 1), inputs.bits)
 
     def _fire(self, cells: Stream, contrast: Any) -> Stream:
