@@ -90,7 +90,8 @@ class SmallAngles:
         self.defocus = self.curvature - space.lens_per_um(1, 0) - space.lens_per_um(1, 2)
         self.width_um = space.aperture_width_um * (not space.point_apertures)
         self.bands = [count * space.pitch_um / wavelength_um for count in space.shape]
-        self.in_focus = self.width_um * np.max(np.abs(self.defocus) * self.bands) < IN_FOCUS
+        blur = np.max(np.abs(self.defocus) * self.bands)  # the range of frequencies that the defocus adds
+        self.in_focus = self.width_um * blur < IN_FOCUS
 
         self.views, self.lattices, self.cycles = [], [], []
         for axis, band in enumerate(self.bands):
@@ -104,7 +105,8 @@ class SmallAngles:
             )
             self.views.append((low + high) / 2 + (own if correction == "each" else np.zeros(1)))
             self.lattices.append(centred(2 * (math.ceil((high - low) / step / 2) + MARGIN + 1), step))
-        self.coherent_share = min(1, COHERENT_WIDTHS / max(np.min(self.cycles), 1)) if self.in_focus else 1
+        is_sharp = space.pitch_um * blur < IN_FOCUS  # else the paths between neighbours differ by more
+        self.coherent_share = min(1, COHERENT_WIDTHS / max(np.min(self.cycles), 1)) if is_sharp else 1
         (rows, columns), (down, across), self.fields = space.shape, map(len, self.lattices), len(self.views[0])
         self.cost = (2.0 if self.in_focus else 8.0) * self.fields * rows * across * (columns + down)
 
