@@ -34,7 +34,7 @@ def frames(
         return matmul(split(images, 1), transfer_matrix(array, controls))
 
     def summed(rows: Array, lit: Array, shared: tuple) -> Array:
-        light = jax.checkpoint(lambda row, lit: matmul(lit, _of_row(*shared, row)))
+        light = jax.checkpoint(lambda row, lit: matmul(lit, _of_row(row, *shared)))
         empty = jnp.zeros((lit.shape[1], side**2), jnp.result_type(lit, controls, float))
         return jax.lax.scan(lambda total, each: (total + light(*each), None), empty, (rows, lit))[0][None]
 
@@ -52,7 +52,7 @@ def weighted_sums(
         return matmul(transfer_matrix(array, controls), weights)
 
     def each(rows: Array, _: None, shared: tuple) -> Array:
-        return jax.lax.map(jax.checkpoint(lambda row: matmul(_of_row(*shared[:-1], row), shared[-1])), rows)
+        return jax.lax.map(jax.checkpoint(lambda row: matmul(_of_row(row, *shared[:-1]), shared[-1])), rows)
 
     by_column = weights.reshape(side, side, -1).swapaxes(0, 1).reshape(weights.shape)
     return _on_devices(each, np.arange(side), None, array, controls, by_column)[:side].reshape(weights.shape)
@@ -64,7 +64,7 @@ def _on_devices(function: Callable, rows: np.ndarray, per_row: Array | None, arr
     return in_parts(function, (jnp.asarray(rows), per_row, shared), axes, 0)
 
 
-def _of_row(array: Panels, cell_x: Array, controls: Array, row: Array) -> Float[Array, "side detectors"]:
+def _of_row(row: Array, array: Panels, cell_x: Array, controls: Array) -> Float[Array, "side detectors"]:
     """The matrix of one row of sources, with the detectors column by column. `cell_x` is for bundles."""
     require_shape("controls", controls, *array.control_shape)
     side = array.control_shape[-1]
