@@ -87,7 +87,7 @@ class Bench:
         return gain.T[np.ix_(apart.ravel(), np.abs(np.arange(1 - self.side, self.side)))]
 
     def ray_gain(self) -> np.ndarray:
-        """The same for every ray."""
+        """G for every ray, by pair of rows and pair of columns, scaled as in `gain_by_offset`."""
         return self.gain_by_offset().T[_row_offsets(self.side)]
 
     def panel_depths(self, panels: int) -> np.ndarray:
@@ -247,8 +247,8 @@ def plan_panels(bench: Bench, panels: int, *, leakage: float = 0.0, shared_polar
     weights, bundles = _paths(bench, bench.crossings(panels))
     # Along x, a stretch of detectors reaches fewer paths than all of them, which saves most of a wide array's work.
     stretch = next((n for n in range(SHORTEST_STRETCH, bench.side) if bench.side % n == 0), 0)
-    in_x = _paths(bench, bench.crossings(panels), stretch)[1] if stretch else bundles
-    both = (bundles, in_x) if bundles and in_x else None
+    stretched = _paths(bench, bench.crossings(panels), stretch)[1] if stretch else bundles
+    both = (bundles, stretched) if bundles and stretched else None
     return Panels(jnp.asarray(bench.gain_by_offset()), weights, weights, leakage, shared_polarizers, both)
 
 

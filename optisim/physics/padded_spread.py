@@ -159,11 +159,11 @@ def _interpolation_error(node_um: np.ndarray, spectrum: Spectrum, spread_um: flo
     return math.sqrt(spectrum.weight @ miss**2 @ quadrature.POWER)
 
 
-def cheaper(small: SmallAngles, spectrum: Spectrum, drawn: int, error: float, *, thin: bool) -> Any:
-    """The padded FFTs if they hold and cost less, and otherwise `small` itself."""
+def cheaper(small: SmallAngles, spectrum: Spectrum, drawn: int, error: float, *, thin: bool, shifts: int) -> Any:
+    """The padded FFTs if they hold and cost less, and otherwise `small`. Each of the `shifts` has its own tables."""
     widest = sum(max(width.max() for width in side.width) for side in (small.sources, small.detectors))
     if not small.in_focus or small.correction == "each" or widest * small.width_um / small.wavelength_um > WIDEST_BOXES:
         return small
     padded = PaddedAngles(small, spectrum, drawn, error, thin=thin)
-    tables = padded.bytes(1)[0] * len(spectrum.weight) * (8 if small.space.misalignment_um else 1)
+    tables = padded.bytes(1)[0] * len(spectrum.weight) * shifts
     return padded if padded.cost < small.cost and tables < MOST_TABLE_BYTES else small

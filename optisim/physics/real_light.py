@@ -97,12 +97,13 @@ class Planner:
         self.spectrum = spectrum.gauss_rule(count + self.sampled)
         self.wavelengths_drawn = min(len(self.spectrum.weight), (wavelengths or 3) if self.sampled else count)
 
-        self.sums: Any = small or Sampling(space, shortest_um, asked)
-        if small and self.sampled:
-            self.sums = cheaper(small, self.spectrum, self.wavelengths_drawn, asked.error, thin=thin_masks)
-        self.cost, self.fields = self.wavelengths_drawn * self.sums.cost, self.wavelengths_drawn * self.sums.fields
         angle = np.linspace(0, 2 * np.pi, DIRECTIONS if space.misalignment_um else 1, endpoint=False)
         self.shifts_um = space.misalignment_um * np.stack([np.sin(angle), np.cos(angle)], axis=1)
+        self.sums: Any = small or Sampling(space, shortest_um, asked)
+        if small and self.sampled:
+            drawn, shifts = self.wavelengths_drawn, len(self.shifts_um)
+            self.sums = cheaper(small, self.spectrum, drawn, asked.error, thin=thin_masks, shifts=shifts)
+        self.cost, self.fields = self.wavelengths_drawn * self.sums.cost, self.wavelengths_drawn * self.sums.fields
 
     def bytes(self, surfaces: int = 1) -> float:
         """About the most memory that planning and one call take."""
